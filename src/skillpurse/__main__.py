@@ -1,0 +1,3 @@
+from skillpurse.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Evidence: the scripted provider, the demo, the audit, the drill and its record."""

@@ -1,0 +1,1 @@
+"""Parse, call, print. Each command's module is imported only when that command runs."""

@@ -1,0 +1,28 @@
+"""How a command declares its arguments."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import Any
+
+Option = Callable[[ArgumentParser], object]
+Handler = Callable[[Namespace], int]
+
+
+class Command:
+    def __init__(self, handler: Handler, options: tuple[Option, ...]) -> None:
+        self.handler = handler
+        self.options = options
+
+
+def command(*options: Option) -> Callable[[Handler], Command]:
+    """Make a command of a handler, which returns the exit code. Its docstring is the help; ``--json`` is added."""
+    return lambda handler: Command(handler, options)
+
+
+def option(*names: str, **settings: Any) -> Option:
+    """One ``add_argument`` call, made when the command is parsed."""
+    return lambda parser: parser.add_argument(*names, **settings)
+
+
+def flag(name: str, help: str) -> Option:
+    return option(name, action="store_true", help=help)

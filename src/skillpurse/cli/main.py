@@ -1,0 +1,137 @@
+"""The entry point: find the command, import only its module, and turn errors into exit codes."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from skillpurse import __version__
+from skillpurse.cli.command import Command
+from skillpurse.errors import SkillpurseError, UsageError
+from skillpurse.text import nearest
+
+# name: ("module.attribute" under skillpurse.cli, summary)
+COMMANDS = {
+    "init": ("init.init", "Write a starter policy"),
+    "doctor": ("doctor.doctor", "Check the store, sandbox, keys, prices and skills"),
+    "run": ("runs.run", "Run the built-in agent under a task's budget"),
+    "exec": ("runs.execute", "Run any other agent under a task's budget"),
+    "task create": ("task_approval.create", "Approve a new task and its ceilings"),
+    "task approve": ("task_approval.approve", "Give tasks the current policy and pins"),
+    "task show": ("task_reading.show", "Show a task's ceilings and what is left"),
+    "task list": ("task_reading.list_tasks", "List tasks"),
+    "task log": ("task_reading.log", "Show a task's runs and operations"),
+    "task contract": ("task_contract.contract", "Print a task's deployment contract"),
+    "task fund": ("task_changes.fund", "Add to a task's ceilings"),
+    "task pause": ("task_changes.pause", "Stop admitting a task's calls"),
+    "task resume": ("task_changes.resume", "Admit a paused task's calls again"),
+    "task close": ("task_changes.close", "End a task for good"),
+    "task reconcile": ("task_changes.reconcile", "Say whether an unresolved operation happened"),
+    "tenant limit": ("tenant.limit", "Set or show the limit above all tasks"),
+    "skills list": ("skills.list_skills", "List the installed skills"),
+    "skills lock": ("skills_lock.lock", "Review skills and pin them"),
+    "skills check": ("skills.check", "Check that no pinned skill changed"),
+    "skills select": ("skills.select", "Show which skills a task would load"),
+    "serve": ("serve.serve", "Serve the store, the gateway and the console"),
+    "key create": ("keys.create", "Make a key for a served store"),
+    "key list": ("keys.list_keys", "List keys"),
+    "key revoke": ("keys.revoke", "Revoke a key"),
+    "store export": ("store.export_store", "Write the whole store to a file"),
+    "store import": ("store.import_store", "Fill an empty store from an export"),
+    "audit": ("audit.audit", "Measure an agent's own ceilings"),
+    "drill": ("drill.drill", "Test that a budget survives a move between runtimes"),
+    "drill verify": ("drill.verify", "Check that a drill's record is still current"),
+    "drill ledger setup": ("drill_ledger.setup", "Make the budgets for a drill of a Cycles server"),
+    "drill ledger run": ("drill_ledger.run", "Drill a Cycles server"),
+    "demo": ("demo.demo", "See the main job, with no key and no network"),
+    "demo loader": ("demo_loader.loader", "See what loading skills carelessly costs"),
+    "completion": ("completion.completion", "Print a shell completion script"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[:1].upper()}{message[1:]}.", f"See: {self.prog} --help")
+
+
+def load(name: str, parser: argparse.ArgumentParser) -> Command:
+    """Import a command and add its arguments to ``parser``."""
+    module, attribute = COMMANDS[name][0].split(".")
+    found: Command = getattr(importlib.import_module(f"skillpurse.cli.{module}"), attribute)
+    parser.description = found.handler.__doc__
+    for add in found.options:
+        add(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    return found
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        code = _dispatch(words)
+        sys.stdout.flush()
+        return code
+    except SkillpurseError as error:
+        return _report(error, words)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        return _report(SkillpurseError(f"{where}{error.strerror or error}.", "Correct that and try again."), words)
+
+
+def _dispatch(words: list[str]) -> int:
+    if words == ["--version"]:
+        print(f"skillpurse {__version__}")
+        return 0
+    for length in (3, 2, 1):
+        if (name := " ".join(words[:length])) in COMMANDS and name.split() == words[:length]:
+            if words[length:] and not words[length].startswith("-") and _group(words[: length + 1]):
+                break
+            parser = Parser(prog=f"skillpurse {name}", allow_abbrev=False)
+            return load(name, parser).handler(parser.parse_args(words[length:]))
+    return _overview(words)
+
+
+def _group(words: list[str]) -> list[str]:
+    return [name for name in COMMANDS if name.split()[: len(words)] == words]
+
+
+def _overview(words: list[str]) -> int:
+    asked = [word for word in words if not word.startswith("-")]
+    names = _group(asked)
+    if not names:
+        typed = " ".join(asked[:2] if _group(asked[:1]) else asked[:1])
+        meant = nearest(typed, COMMANDS) or next((name for name in COMMANDS if name.endswith(f" {typed}")), None)
+        fix = f"Did you mean: skillpurse {meant}" if meant else "See: skillpurse --help"
+        raise UsageError(f"There is no command {typed!r}.", fix)
+    wanted = "--help" in words or "-h" in words
+    lines = [
+        "usage: skillpurse COMMAND [--help] [--json]\n",
+        "Run Agent Skills under a budget that follows the task.\n",
+        *(f"  {name:<20}{COMMANDS[name][1]}" for name in names),
+        "\nExit codes: 0 complete, 1 failed, 2 bad input, 124 incomplete, 125 unavailable, 126 held.",
+        "skillpurse --version prints the version.",
+    ]
+    print("\n".join(lines), file=sys.stdout if wanted else sys.stderr)
+    return 0 if wanted else 2
+
+
+def _report(error: SkillpurseError, words: list[str]) -> int:
+    from skillpurse.cli.output import print_json, tell
+
+    tell(f"{'error' if error.exit_code <= 2 else error.status}: {error}")
+    own_words = words[: words.index("--")] if "--" in words else words
+    if "--json" in own_words and words[0] != "exec":
+        held_by = getattr(error, "held_by", None)
+        print_json({"status": error.status, "reason": error.message, "fix": error.fix, "held_by": held_by})
+    return error.exit_code

@@ -1,0 +1,96 @@
+"""The errors that users see. Each says what happened and what to do, and maps to one exit code."""
+
+EXIT_CODES = {"complete": 0, "failed": 1, "invalid": 2, "incomplete": 124, "unavailable": 125, "held": 126}
+
+
+class SkillpurseError(Exception):
+    """The base of every error that skillpurse raises."""
+
+    status = "failed"
+
+    def __init__(self, message: str, fix: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.message}\n  {self.fix}" if self.fix else self.message
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.status]
+
+
+class UsageError(SkillpurseError, ValueError):
+    """Bad usage or input. Nothing ran."""
+
+    status = "invalid"
+
+
+class UnknownTask(UsageError):
+    """The store has no such task. Only ``task create`` makes one."""
+
+
+class Unavailable(SkillpurseError):
+    """A control (the ledger, the sandbox) could not be had. Never read this as empty or unlimited."""
+
+    status = "unavailable"
+
+
+class CeilingReached(SkillpurseError):
+    """A ceiling bound. ``ceiling`` is named as in ``[limits]``, or is ``context``."""
+
+    status = "incomplete"
+
+    def __init__(
+        self,
+        message: str,
+        fix: str | None = None,
+        *,
+        ceiling: str = "cost",
+        target: str | None = None,
+        scope: str | None = None,
+    ) -> None:
+        super().__init__(message, fix)
+        self.ceiling = ceiling
+        self.target = target
+        self.scope = scope
+
+
+class Held(SkillpurseError):
+    """The work needs a person. ``held_by`` is digest_mismatch, unpriced_model, unresolved, denied or paused."""
+
+    status = "held"
+    held_by = "paused"
+
+    def __init__(self, message: str, fix: str | None = None, *, held_by: str | None = None) -> None:
+        super().__init__(message, fix)
+        if held_by is not None:
+            self.held_by = held_by
+
+
+class Denied(Held):
+    """The key's role or the policy forbids this."""
+
+    held_by = "denied"
+
+
+class Unresolved(Held):
+    """Nobody knows whether a side effect happened, so it is not repeated. ``operation`` is its stable key."""
+
+    held_by = "unresolved"
+
+    def __init__(self, message: str, fix: str | None = None, *, operation: str | None = None) -> None:
+        super().__init__(message, fix)
+        self.operation = operation
+
+
+class ToolFailed(SkillpurseError):
+    """A host tool failed, or said that it did nothing."""
+
+
+class NotPerformed(SkillpurseError):
+    """Raise this from ``send`` or ``find`` to say that the side effect did not happen."""
+
+    def __init__(self, message: str = "The operation was not performed.", fix: str | None = None) -> None:
+        super().__init__(message, fix)

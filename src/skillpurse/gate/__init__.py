@@ -1,0 +1,1 @@
+"""Admit, dispatch, settle, reconcile. Prices, permissions and host tools."""

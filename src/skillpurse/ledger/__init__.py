@@ -1,0 +1,1 @@
+"""The rules, and the stores that run them. Knows nothing of models or skills."""

@@ -1,0 +1,52 @@
+"""Money is an integer count of 10⁻⁸ dollars. This reads and prints it."""
+
+import re
+
+from skillpurse.errors import UsageError
+from skillpurse.text import shorten
+
+DOLLAR = 10**8
+MAX_AMOUNT = 2**63 - 1
+
+_AMOUNT = r"\$? ?(?P<whole>[0-9]*|[1-9][0-9]{0,2}(?:,[0-9]{3})+(?=\.))(?:\.(?P<fraction>[0-9]*))?"
+_FIX = 'Write dollars with a decimal point and no other sign, such as 0.25, "$0.25" or 1500.'
+
+
+def parse_money(value: object, what: str = "The amount") -> int:
+    """Read decimal dollars exactly, from text or a number. ``what`` names the value in the error."""
+    text = value.strip() if isinstance(value, str) else _number_as_text(value)
+    shown = shorten(repr(value) if isinstance(value, str) else text, 40)
+    match = re.fullmatch(_AMOUNT, text) if len(text) < 100 else None
+    if match is None or not (match["whole"] or match["fraction"]):
+        raise UsageError(f"{what} is {shown}, which {_fault(text)}.", _FIX)
+    fraction = (match["fraction"] or "").rstrip("0")
+    if len(fraction) > 8:
+        raise UsageError(f"{what} is {shown}, which is finer than $0.00000001.", "Use at most eight decimals.")
+    amount = int(match["whole"].replace(",", "") or 0) * DOLLAR + int(fraction.ljust(8, "0"))
+    if amount > MAX_AMOUNT:
+        raise UsageError(f"{what} is {shown}, which is too large.", f"The most is {MAX_AMOUNT // DOLLAR} dollars.")
+    return amount
+
+
+def format_money(amount: int) -> str:
+    """Dollars with two to eight decimals, and no currency sign."""
+    whole, fraction = divmod(abs(amount), DOLLAR)
+    return f"{'-' if amount < 0 else ''}{whole}.{f'{fraction:08d}'.rstrip('0').ljust(2, '0')}"
+
+
+def _number_as_text(value: object) -> str:
+    from decimal import Decimal
+
+    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+        return repr(value)
+    # A float's repr is the decimal that its author typed.
+    number = Decimal(repr(value)) if isinstance(value, float) else Decimal(value)
+    return f"{number:f}" if number.is_finite() and abs(number.adjusted()) < 60 else str(number)
+
+
+def _fault(text: str) -> str:
+    if re.match(r"\$?-\$?[0-9.]", text):
+        return "is negative"
+    if re.fullmatch(r"\$?[0-9.]*,[0-9,]+", text):
+        return "has a comma that could mean decimals or thousands"
+    return "is not an amount in dollars"

@@ -1,0 +1,109 @@
+"""What a team approves. An approval stores these as JSON, so fields may be added but never renamed.
+
+Money is in the units of ``money.py``. Paths are as the file has them, relative to its folder.
+"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=0, le=10**15)]
+Seconds = Annotated[float, Meta(ge=0, le=10**9)]
+Text = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
+Command = Annotated[tuple[Annotated[str, Meta(pattern=r"^[^\x00]*$")], ...], Meta(min_length=1)]
+
+CEILINGS = ("cost", "tokens", "steps", "actions", "per_target", "seconds")
+
+
+class Section(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A release that meets a key it doesn't know refuses the approval, since the key might be a restriction."""
+
+
+class Limits(Section, frozen=True):
+    cost: int | None = None
+    tokens: Count | None = None
+    steps: Count | None = None
+    actions: Count | None = None
+    per_target: Count | None = None
+    seconds: Seconds | None = None
+
+
+class Price(Section, frozen=True):
+    """Token prices are per million tokens; ``request`` is per call."""
+
+    input: int | None = None
+    output: int | None = None
+    cache_read: int | None = None
+    cache_write: int | None = None
+    request: int | None = None
+    like: Text | None = None
+
+
+class Provider(Section, frozen=True):
+    base_url: Text
+    models: tuple[Text, ...]
+    api: Literal["openai", "anthropic", "google"] = "openai"
+    key_env: Text | None = None
+    auth_header: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]+\Z")] | None = None
+
+
+class SkillSource(Section, frozen=True):
+    publisher: Text
+    path: Text | None = None
+    git: Text | None = None
+    rev: Text | None = None
+
+
+class SkillSettings(Section, frozen=True):
+    """With no ``sources`` the default folders apply, and with no ``trust`` the publisher "local" is trusted."""
+
+    trust: tuple[Text, ...] = ("local",)
+    context_tokens: Count = 20_000
+    sources: tuple[SkillSource, ...] = (
+        SkillSource(publisher="local", path=".agents/skills"),
+        SkillSource(publisher="local", path=".claude/skills"),
+    )
+
+
+class Tool(Section, frozen=True):
+    """With a ``command`` the host runs it. Without, it is an MCP server's tool or the agent's own."""
+
+    description: str = ""
+    command: Command | None = None
+    parameters: dict[str, Any] | None = None  # always a JSON Schema here; the file may use the short form
+    cost: int = 0
+    target: Text | None = None
+    allow: tuple[str, ...] | None = None
+    once_per: tuple[Text, ...] | None = None
+    reconcile: Command | None = None
+    timeout: Annotated[float, Meta(gt=0, le=86_400)] = 60.0
+    files: tuple[Text, ...] = ()
+    repeatable: bool = False
+
+
+class McpServer(Section, frozen=True):
+    command: Command | None = None
+    url: Text | None = None
+    key_env: Text | None = None  # sent to a `url` as its bearer token
+    files: tuple[Text, ...] = ()
+
+
+class SandboxSettings(Section, frozen=True):
+    read: tuple[Text, ...] = ()
+    write: tuple[Text, ...] = ()
+    env: tuple[Text, ...] = ()
+    hosts: tuple[Text, ...] = ()
+    shell: bool = False
+
+
+class Policy(Section, frozen=True):
+    model: Text | None = None
+    wait_seconds: Seconds = 120.0
+    max_output: Annotated[int, Meta(ge=1, le=10**9)] = 16_384
+    limits: Limits = Limits()
+    prices: dict[str, Price] = {}
+    providers: dict[str, Provider] = {}
+    skills: SkillSettings = SkillSettings()
+    tools: dict[str, Tool] = {}
+    mcp: dict[str, McpServer] = {}
+    sandbox: SandboxSettings = SandboxSettings()

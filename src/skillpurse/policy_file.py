@@ -1,0 +1,260 @@
+"""Find and read ``skillpurse.toml``, with errors that name the key and the fix."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+
+from skillpurse import policy as model
+from skillpurse.errors import UsageError
+from skillpurse.money import parse_money
+from skillpurse.policy import Policy
+from skillpurse.text import decode, nearest, shorten
+
+FILE_NAME = "skillpurse.toml"
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+
+_MONEY_KEYS = frozenset({"cost", "input", "output", "cache_read", "cache_write", "request"})
+_JSON_TYPES = ("string", "integer", "number", "boolean", "array", "object")
+_NAMED_TABLES: dict[str, type[model.Section]] = {
+    "prices": model.Price,
+    "providers": model.Provider,
+    "tools": model.Tool,
+    "mcp": model.McpServer,
+}
+_TABLES: dict[str, type[model.Section]] = {
+    "limits": model.Limits,
+    "skills": model.SkillSettings,
+    "sandbox": model.SandboxSettings,
+}
+
+S = TypeVar("S", bound=model.Section)
+
+
+class LocalPolicy(NamedTuple):
+    policy: Policy
+    root: Path  # where relative paths start: the file's folder, or else the working folder
+    path: Path | None
+
+
+def find_policy(folder: Path | None = None, env: Mapping[str, str] = os.environ) -> Path | None:
+    """``SKILLPURSE_POLICY``, or the nearest policy file at or above ``folder``."""
+    folder = (folder or Path.cwd()).absolute()
+    if named := env.get("SKILLPURSE_POLICY"):
+        return folder / os.path.expanduser(named)
+    return next((path for above in (folder, *folder.parents) if os.path.lexists(path := above / FILE_NAME)), None)
+
+
+def load_policy(folder: Path | None = None, env: Mapping[str, str] = os.environ) -> LocalPolicy:
+    path = find_policy(folder, env)
+    if path is None:
+        return LocalPolicy(Policy(), (folder or Path.cwd()).absolute(), None)
+    try:
+        return LocalPolicy(parse_policy(_read(path)), path.parent, path)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error.message}", error.fix) from None
+
+
+def parse_policy(text: str) -> Policy:
+    # tomllib is quadratic in the parts of one dotted key.
+    if re.search(r"(?m)^[ \t\[]*+(?:(?:[\w-]++|\"[^\"\n]*+\"|'[^'\n]*+')[ \t]*+\.[ \t]*+){64}", text):
+        raise _too_deep()
+    try:
+        table = tomllib.loads(text, parse_float=Decimal)
+    except RecursionError:
+        raise _too_deep() from None
+    except (ValueError, ArithmeticError) as error:
+        raise UsageError(f"This is not valid TOML: {error}.", _toml_fix(text, str(error))) from None
+    for key, kind in _TABLES.items():
+        if key in table:
+            table[key] = _section(kind, table[key], f"[{key}]")
+    for key, kind in _NAMED_TABLES.items():
+        if key in table:
+            named = _table(table[key], f"[{key}]")
+            table[key] = {name: _section(kind, value, f"[{key}.{_quoted(name)}]") for name, value in named.items()}
+    policy = _section(Policy, table, "the top level")
+    for name in (*policy.tools, *policy.mcp):
+        _check_name(name, policy)
+    return policy
+
+
+def _read(path: Path) -> str:
+    if not path.is_file():
+        raise UsageError("There is no such file.", "Point SKILLPURSE_POLICY at a policy file, or unset it.")
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UsageError("The policy is larger than 1 MiB.", "Is this the right file?")
+        return decode(data)
+    except OSError as error:
+        raise UsageError(f"The policy can't be read: {error.strerror}.", "Check the file's permissions.") from None
+    except UnicodeError:
+        raise UsageError("The policy is not UTF-8 text.", "Save it as UTF-8.") from None
+
+
+def _toml_fix(text: str, error: str) -> str:
+    at = re.search(r"line (\d+)", error)
+    line = text.split("\n")[int(at[1]) - 1 if at else -1]
+    if re.search("[\u201c\u201d\u2018\u2019\u00a0]", line):
+        return "That line has curly quotes or a no-break space. Type plain ones."
+    if re.search(r"=\s*(\$|\.[0-9]|[0-9]+,)", line):
+        return 'Put money in quotes, as in cost = "$0.25", and write counts without commas.'
+    if "\\" in line:
+        return "Write paths with forward slashes, or in 'single quotes'."
+    return f"Correct this line: {shorten(line.strip(), 80)}"
+
+
+def _too_deep() -> UsageError:
+    return UsageError(f"The policy nests deeper than {MAX_DEPTH} levels.", "Flatten it.")
+
+
+def _quoted(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else f'"{name}"'
+
+
+def _table(value: object, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UsageError(f"{where} must be a table.", f"Write {where} on a line of its own, with its keys below it.")
+    return dict(value)
+
+
+def _section(kind: type[S], value: object, where: str) -> S:
+    table = _table(value, where)
+    for key, item in table.items():
+        if key not in kind.__struct_fields__:
+            raise UsageError(f"Unknown key {shorten(key, 60)!r} in {where}.", _key_fix(key, item, kind))
+        if key in _MONEY_KEYS:
+            table[key] = parse_money(item, f"{key} in {where}")
+        elif key == "parameters":
+            table[key] = _schema(item, where)
+        elif key == "sources" and isinstance(item, list):
+            table[key] = [_section(model.SkillSource, source, "[[skills.sources]]") for source in item]
+        elif isinstance(item, Decimal):
+            table[key] = float(item)
+    try:
+        section = msgspec.convert(table, kind)
+    except msgspec.ValidationError as error:
+        raise _wrong_type(str(error), where) from None
+    _check(section, where)
+    return section
+
+
+def _key_fix(key: str, value: object, kind: type[model.Section]) -> str:
+    if kind is model.Price and isinstance(value, dict):
+        return 'A model name with a dot needs quotes, as in [prices."gpt-4.1"].'
+    homes = [f"[{name}]" for name, other in _TABLES.items() if key in other.__struct_fields__]
+    homes += ["the top of the file, before any table"] * (key in Policy.__struct_fields__)
+    if homes:
+        return f"That key belongs under {homes[0]}."
+    if meant := nearest(key, kind.__struct_fields__):
+        return f"Did you mean {meant!r}?"
+    return f"The keys here are: {', '.join(kind.__struct_fields__)}."
+
+
+def _wrong_type(error: str, where: str) -> UsageError:
+    problem, _, path = error.partition(" - at `$.")
+    if missing := re.search(r"missing required field `(\w+)`", problem):
+        return UsageError(f"{where} has no {missing[1]}.", f"Add {missing[1]} = … to it.")
+    key = path.rstrip("`")
+    for name, plain in ((" | null", ""), ("`int`", "a whole number"), ("`float`", "a number"), ("`str`", "text")):
+        problem = problem.replace(name, plain)
+    fix = 'Write a list, as in ["one", "two"].' if problem.startswith("Expected `array`") else f"Correct {key}."
+    return UsageError(f"{key} in {where} is wrong. {problem.replace('`', '')}.", fix)
+
+
+def _schema(value: object, where: str) -> dict[str, Any]:
+    """A JSON Schema as it stands, or one made from the short form ``{name = "type"}``."""
+    table: dict[str, Any] = _as_json(_table(value, f"parameters in {where}"), 0, where)
+    if table.get("type") == "object" or isinstance(table.get("properties"), dict):
+        return {"type": "object", **table}
+    for name, kind in table.items():
+        if kind not in _JSON_TYPES and not isinstance(kind, dict):
+            raise UsageError(
+                f"The parameter {name!r} in {where} has the unknown type {kind!r}.",
+                f'Use one of {", ".join(_JSON_TYPES)}, or write a JSON Schema with type = "object".',
+            )
+    properties = {name: kind if isinstance(kind, dict) else {"type": kind} for name, kind in table.items()}
+    return {"type": "object", "properties": properties, "required": list(table), "additionalProperties": False}
+
+
+def _as_json(value: Any, depth: int, where: str) -> Any:
+    if depth > MAX_DEPTH:
+        raise _too_deep()
+    if isinstance(value, dict):
+        return {key: _as_json(item, depth + 1, where) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_json(item, depth + 1, where) for item in value]
+    if isinstance(value, Decimal) and value.is_finite():
+        return float(value)
+    if isinstance(value, str | int):
+        return value
+    raise UsageError(f"parameters in {where} has the value {value}, which JSON can't hold.", "Put it in quotes.")
+
+
+def _check(section: model.Section, where: str) -> None:
+    match section:
+        case model.Price(like=None, input=None, output=None, request=None):
+            raise UsageError(f"{where} has no price.", 'Add input and output, or request, or like = "a known model".')
+        case model.Price(like=None, input=None, output=int()):
+            raise UsageError(f"{where} has no input price.", 'Add one. If input is free, write input = "0".')
+        case model.Price(like=None, input=int(), output=None):
+            raise UsageError(f"{where} has no output price.", 'Add one. If output is free, write output = "0".')
+        case model.Provider():
+            _check_url(section.base_url, f"base_url in {where}")
+        case model.SkillSource(path=None, git=None):
+            raise UsageError(f"A source in {where} has no path.", 'Add path = "…", or git = "URL" with rev = "…".')
+        case model.SkillSource(git=str(), rev=None) | model.SkillSource(git=None, rev=str()):
+            raise UsageError(f"A source in {where} has only one of git and rev.", "A git source needs both.")
+        case model.SkillSource(git=str(url)) if re.match(r"https?://[^/]*@", url):
+            raise UsageError(f"A git URL in {where} holds a credential.", "Remove it, and use a git credential helper.")
+        case model.McpServer(command=None, url=None) | model.McpServer(command=tuple(), url=str()):
+            raise UsageError(f"{where} needs exactly one of command and url.", "Keep the one that reaches the server.")
+        case model.McpServer(url=str(url)):
+            _check_url(url, f"url in {where}")
+        case model.Tool():
+            _check_tool(section, where)
+
+
+def _check_tool(tool: model.Tool, where: str) -> None:
+    if tool.allow is not None and tool.allow != () and tool.target is None:
+        raise UsageError(f"{where} has allow but no target.", 'Name the argument that allow checks: target = "to".')
+    if tool.repeatable and (tool.reconcile or tool.once_per is not None):
+        raise UsageError(
+            f"{where} is repeatable, so its reconcile or once_per would never apply.",
+            "Remove repeatable if the tool has a side effect; otherwise remove the other key.",
+        )
+    declared = (tool.parameters or {}).get("properties")
+    for argument in (tool.target, *(tool.once_per or ())):
+        if argument is not None and isinstance(declared, dict) and argument not in declared:
+            meant = nearest(argument, declared)
+            raise UsageError(
+                f"{where} names the argument {argument!r}, which is not among its parameters.",
+                f"Did you mean {meant!r}?" if meant else "Add it to parameters.",
+            )
+
+
+def _check_name(name: str, policy: Policy) -> None:
+    """Providers accept only these names for the tools that the host offers."""
+    offered = name in policy.mcp or policy.tools[name].command is not None
+    if offered and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", name):
+        raise UsageError(f"{name!r} can't name a tool or an MCP server.", "Use up to 64 letters, digits, _ and -.")
+
+
+def _check_url(url: str, what: str) -> None:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise UsageError(f"{what} is not an http or https URL.", "Write it in full, as in https://example.com/v1.")
+    if "@" in parts.netloc:
+        raise UsageError(f"{what} holds a credential, which would be stored.", "Name a variable with key_env instead.")

@@ -1,0 +1,1 @@
+"""The served store: the Cycles routes, the gate routes, keys and the console."""

@@ -1,0 +1,1 @@
+"""Read, pin, rank and select skills. Knows nothing of money."""

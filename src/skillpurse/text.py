@@ -1,0 +1,46 @@
+"""Text from outside: decoding it, showing it safely, and suggesting what was meant."""
+
+import codecs
+from collections.abc import Iterable
+
+# Controls, line separators, and the marks that reorder or hide text on a terminal.
+_UNSAFE = (
+    *range(0x20),
+    *range(0x7F, 0xA0),
+    0x061C,
+    0x200B,
+    0x200E,
+    0x200F,
+    *range(0x2028, 0x202F),
+    *range(0x2060, 0x206A),
+    0xFEFF,
+    *range(0xE0000, 0xE0080),
+)
+_ESCAPES = {code: ascii(chr(code))[1:-1] for code in _UNSAFE}
+_ESCAPES_BUT_LAYOUT = {code: escape for code, escape in _ESCAPES.items() if chr(code) not in "\n\t"}
+
+
+def decode(data: bytes) -> str:
+    """Read a text file as editors save it: UTF-8 or, with a BOM, UTF-16; any line ending. May raise UnicodeError."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def printable(text: str, *, lines: bool = False) -> str:
+    """Escape what a terminal would act on. With ``lines``, line breaks and tabs stay."""
+    if text.isprintable():
+        return text
+    return text.translate(_ESCAPES_BUT_LAYOUT if lines else _ESCAPES).encode("utf-8", "backslashreplace").decode()
+
+
+def shorten(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that was most likely meant, whatever the letter case."""
+    import difflib
+
+    folded = {name.casefold(): name for name in known}
+    matches = difflib.get_close_matches(word.casefold()[:200], folded, n=1)
+    return folded[matches[0]] if matches else None
