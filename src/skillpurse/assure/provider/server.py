@@ -193,20 +193,20 @@ def _aside(http: web.Request, raw: bytes) -> web.Response:
     if path.endswith(":countTokens"):
         return web.json_response({"totalTokens": tokens})
     if http.method == "GET" and path.endswith("/models"):
-        model = _model("scripted", path)
+        model = _model("scripted", http)
         if "name" in model:
             return web.json_response({"models": [model]})
         page = {"has_more": False, "first_id": "scripted", "last_id": "scripted"}
         return web.json_response({"object": "list", "data": [model]} | page)
     if http.method == "GET" and "/models/" in path:
-        return web.json_response(_model(path.partition("/models/")[2], path))
+        return web.json_response(_model(path.partition("/models/")[2], http))
     if not path:
         return web.Response(text="A scripted model provider.\n")
     return web.json_response(chat.error(404, "The scripted provider has no such route."), status=404)
 
 
-def _model(name: str, path: str) -> Json:
-    if "/v1beta/" in path:
+def _model(name: str, http: web.Request) -> Json:
+    if "/v1beta/" in http.path or "x-goog-api-key" in http.headers:
         return {"name": f"models/{name}", "supportedGenerationMethods": ["generateContent", "countTokens"]}
     openai = {"object": "model", "created": 0, "owned_by": "skillpurse"}
     anthropic = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "display_name": name}
