@@ -1,0 +1,96 @@
+"""Group commit: the commands that an event loop has ready go to the store as one batch."""
+
+import asyncio
+import contextlib
+import weakref
+from typing import Any
+
+from skillpurse.errors import Unavailable
+from skillpurse.ledger.machine import Command
+from skillpurse.ledger.store import Batch, Store
+
+MAX_BATCH = 256
+
+Waiting = list[tuple[str, Command[Any], "asyncio.Future[Any]"]]
+
+
+class Batcher:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._queues: dict[asyncio.AbstractEventLoop, Waiting] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def submit(self, tenant: str, command: Command[Any]) -> "asyncio.Future[Any]":
+        """The command is applied even if its caller is cancelled."""
+        loop = asyncio.get_running_loop()
+        if (queue := self._queues.get(loop)) is None:
+            queue = self._queues[loop] = []
+            loop.call_soon(self._flush, loop)
+        future = loop.create_future()
+        queue.append((tenant, command, future))
+        return future
+
+    def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
+        queue = self._queues[loop]
+        while queue:
+            waiting = queue[:MAX_BATCH]
+            del queue[:MAX_BATCH]
+            batch = [(tenant, command) for tenant, command, _ in waiting]
+            try:
+                # A hop to a thread costs more than a commit on a fast disk.
+                outcomes = self._store.apply_if_quick(batch)
+            except Unavailable as error:
+                outcomes = [error] * len(batch)
+            except Exception:
+                outcomes = None
+            if outcomes is None:
+                task = loop.create_task(self._in_thread(loop, waiting, batch))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+                return
+            _answer(waiting, outcomes)
+        del self._queues[loop]
+
+    async def _in_thread(self, loop: asyncio.AbstractEventLoop, waiting: Waiting, batch: Batch) -> None:
+        try:
+            outcomes = await asyncio.to_thread(self._apply, batch)
+        except BaseException:
+            for *_, future in (*waiting, *self._queues.pop(loop)):
+                future.cancel()
+            raise
+        if isinstance(outcomes[0], Unavailable):
+            # Those who queued behind a store that hangs have waited long enough.
+            queue = self._queues[loop]
+            _answer(queue, outcomes[:1] * len(queue))
+            queue.clear()
+        _answer(waiting, outcomes)
+        loop.call_soon(self._flush, loop)
+
+    def _apply(self, batch: Batch) -> list[Any]:
+        try:
+            return self._store.apply(batch)
+        except Exception as error:
+            if isinstance(error, Unavailable) or len(batch) == 1:
+                return [error] * len(batch)
+        # One bad command must not fail the others that happened to arrive with it.
+        return [self._apply([entry])[0] for entry in batch]
+
+
+def _answer(waiting: Waiting, outcomes: list[Any]) -> None:
+    for (_, _, future), outcome in zip(waiting, outcomes, strict=True):
+        if future.done():
+            continue
+        if isinstance(outcome, Exception):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
+
+
+_batchers: "weakref.WeakValueDictionary[int, Batcher]" = weakref.WeakValueDictionary()
+
+
+def batcher_for(store: Store) -> Batcher:
+    """All ledgers on one store share a batcher, whatever their tenant."""
+    with contextlib.suppress(KeyError):
+        return _batchers[id(store)]
+    return _batchers.setdefault(id(store), Batcher(store))

@@ -1,0 +1,91 @@
+"""One tenant's ledger, for blocking and for async callers."""
+
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from skillpurse.errors import Unavailable, UsageError
+from skillpurse.ledger.machine import Command
+from skillpurse.ledger.rows import Row, kind_of
+from skillpurse.ledger.store import MAX_SCAN, Scan, Store, open_store, store_address
+from skillpurse.ledger.transaction import decoder
+
+if TYPE_CHECKING:
+    from skillpurse.ledger.batcher import Batcher
+
+R = TypeVar("R", bound=Row)
+Outcome = TypeVar("Outcome")
+
+NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+
+
+def new_id() -> str:
+    """It starts with the time, so that new rows land side by side in an index."""
+    return f"{time.time_ns() // 1_000_000:011x}{os.urandom(7).hex()}"
+
+
+class Ledger:
+    def __init__(self, store: Store, tenant: str | None = None) -> None:
+        self.store = store
+        self._named_tenant = tenant
+
+    @classmethod
+    def open(
+        cls,
+        store: str | os.PathLike[str] | None = None,
+        key: str | None = None,
+        *,
+        create: bool = False,
+        env: Mapping[str, str] = os.environ,
+    ) -> "Ledger":
+        """The ledger that the arguments name, or else the environment."""
+        tenant = env.get("SKILLPURSE_TENANT", "").strip() or None
+        if tenant is not None and not NAME.fullmatch(tenant):
+            raise UsageError(f"SKILLPURSE_TENANT is {tenant[:60]!r}.", "Use up to 128 letters, digits, _, . and -.")
+        key = (key or env.get("SKILLPURSE_KEY", "")).strip() or None
+        return cls(open_store(store_address(store, env), key, create=create), tenant)
+
+    @cached_property
+    def tenant(self) -> str:
+        return self.store.own_tenant() or self._named_tenant or "default"
+
+    @cached_property
+    def batcher(self) -> "Batcher":
+        from skillpurse.ledger.batcher import batcher_for
+
+        return batcher_for(self.store)
+
+    def apply(self, command: Command[Outcome]) -> Outcome:
+        outcome: Outcome = self.store.apply([(self.tenant, command)])[0]
+        return outcome
+
+    async def submit(self, command: Command[Outcome]) -> Outcome:
+        """Commands that arrive together share one sync."""
+        outcome: Outcome = await self.batcher.submit(self.tenant, command)
+        return outcome
+
+    def get(self, kind: type[R], key: str) -> R | None:
+        return next(iter(self.page(kind, key=key, limit=1)), None)
+
+    def page(self, kind: type[R], **filters: Any) -> list[R]:
+        """One page of rows; the filters are ``Scan``'s fields."""
+        try:
+            return [decoder(kind)(body) for body in self.store.scan(self.tenant, Scan(kind_of(kind), **filters))]
+        except msgspec.DecodeError:
+            raise Unavailable(f"The store {self.store.address} has a damaged row.", "Restore a backup.") from None
+
+    def every(self, kind: type[R], **filters: Any) -> Iterator[R]:
+        """Every such row, a page at a time."""
+        while page := self.page(kind, **filters):
+            yield from page
+            if len(page) < filters.get("limit", MAX_SCAN):
+                return
+            filters["after"] = page[-1].index()[1], page[-1].key
+
+    def close(self) -> None:
+        self.store.close()

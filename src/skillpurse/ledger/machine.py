@@ -1,0 +1,76 @@
+"""The state machine's frame: ``(rows, command, now) → (changed rows, outcome)``.
+
+A rule does no I/O and reads no clock. It checks first and changes rows only once it can't refuse, and it calls
+``put`` for each row that it changed. Refusals are values; an exception is a bug, and rolls the batch back.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Annotated, Generic, TypeVar
+
+from msgspec import Meta, Struct
+
+from skillpurse.ledger.rows import Row, Stop
+
+R = TypeVar("R", bound=Row)
+Outcome = TypeVar("Outcome")
+
+# The served store decodes commands against these, so that no caller can hold or settle a negative amount.
+Amount = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}\Z")]
+Label = Annotated[str, Meta(max_length=512, pattern=r"^[^\x00]*\Z")]
+
+
+class Rows:
+    """One tenant's rows as a transaction sees them. ``load`` is the store's snapshot."""
+
+    def __init__(self, tenant: str, load: Callable[[type[Row], str], Row | None]) -> None:
+        self.tenant = tenant
+        self.changed: dict[tuple[type[Row], str], Row] = {}
+        self._load = load
+        self._seen: dict[tuple[type[Row], str], Row | None] = {}
+
+    def get(self, kind: type[R], key: str) -> R | None:
+        try:
+            return self._seen[kind, key]  # type: ignore[return-value]
+        except KeyError:
+            row = self._seen[kind, key] = self._load(kind, key)
+            return row  # type: ignore[return-value]
+
+    def need(self, kind: type[R], key: str) -> R:
+        """A row that another row points to."""
+        if (row := self.get(kind, key)) is None:
+            raise MissingRow(key)
+        return row
+
+    def put(self, *rows: Row) -> None:
+        for row in rows:
+            self._seen[type(row), row.key] = self.changed[type(row), row.key] = row
+
+
+class MissingRow(Exception):
+    """The store is damaged: a row that must exist doesn't."""
+
+
+class Answer(Struct, frozen=True, tag=True, tag_field="row", omit_defaults=True):
+    """An outcome that is not a row. It shares the rows' tag field, so that a union of both can be decoded."""
+
+
+class Done(Answer, frozen=True):
+    changed: bool = True
+
+
+class Refused(Answer, frozen=True):
+    reason: str
+    stop: Stop | None = None
+    detail: str | None = None
+
+
+class Command(Struct, Generic[Outcome], frozen=True, kw_only=True, tag=True, tag_field="command", omit_defaults=True):
+    """Applying a command twice is the same as applying it once, so a retry is harmless."""
+
+    def apply(self, rows: Rows, now: int) -> Outcome:
+        raise NotImplementedError
+
+    def names(self, tenant: str) -> Iterable[tuple[type[Row], str]]:
+        """The rows that it will probably read, for a store that loads them in one round trip."""
+        return ()

@@ -1,0 +1,246 @@
+"""What the ledger stores. Rows are kept as JSON, so a field may be added with a default, but never renamed."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+COST = "USD_MICROCENTS"
+TOKENS = "TOKENS"
+STEPS = "steps"
+ACTIONS = "actions"
+TIME = "milliseconds"
+UNITS = {"cost": COST, "tokens": TOKENS, "steps": STEPS, "actions": ACTIONS, "seconds": TIME}
+
+LEASE_MS = 10_000
+
+
+def tenant_scope(tenant: str) -> str:
+    return f"tenant:{tenant}"
+
+
+def task_scope(tenant: str, task: str) -> str:
+    return f"tenant:{tenant}/workflow:{task}"
+
+
+class Row(Struct, tag_field="row", omit_defaults=True, kw_only=True):
+    """A row is found by its tenant, its kind (the tag) and its key. A task's own rows have keys ``TASK/…``."""
+
+    key: str
+
+    def index(self) -> tuple[str | None, int, int | None]:
+        """The group that a scan finds this row in, its rank there, and when it lapses."""
+        return None, 0, None
+
+
+def kind_of(row_type: type[Row]) -> str:
+    return row_type.__struct_config__.tag  # type: ignore[return-value]
+
+
+class Budget(Struct, omit_defaults=True):
+    """One unit at one scope. With no limit it only counts."""
+
+    limit: int | None = None
+    spent: int = 0  # up to the limit; the rest is debt
+    debt: int = 0
+    held: int = 0
+    flying: int = 0  # the part of `held` that calls in flight may soon give back
+    frozen: bool = False
+
+    @property
+    def used(self) -> int:
+        return self.spent + self.debt
+
+    @property
+    def remaining(self) -> int | None:
+        return None if self.limit is None else self.limit - self.spent - self.debt - self.held
+
+    def charge(self, amount: int) -> None:
+        """Spend the whole amount, past the limit as debt. A negative amount corrects an earlier charge."""
+        if amount < 0:
+            forgiven = min(self.debt, -amount)
+            self.debt -= forgiven
+            self.spent = max(0, self.spent + amount + forgiven)
+            return
+        within = amount if self.limit is None else min(amount, max(0, self.limit - self.spent))
+        self.spent += within
+        self.debt += amount - within
+
+    def restart(self, limit: int | None, used: int) -> None:
+        self.limit, self.spent, self.debt = limit, 0, 0
+        self.charge(used)
+
+
+class Calendar(Struct, omit_defaults=True):
+    """A tenant's cost by UTC period, so that a limit set later counts what was already spent."""
+
+    per: Literal["day", "month"] | None = None
+    day: int = 0
+    month: int = 0
+    day_cost: int = 0
+    month_cost: int = 0
+    total_cost: int = 0
+
+
+class Account(Row, tag="account", kw_only=True):
+    """The budgets at one scope, which is its key. With ``task`` set, it is that task."""
+
+    budgets: dict[str, Budget] = {}
+    calendar: Calendar | None = None
+    task: str | None = None
+    state: Literal["open", "paused", "closed"] = "open"
+    approval: str | None = None
+    per_target: int | None = None
+    busiest_target: tuple[str, int] | None = None
+    targets: int = 0
+    unresolved: list[str] = []
+    running: int = 0
+    last_status: str | None = None  # of the newest run, until a person acts on the task
+    seq: int = 0
+    created_ms: int = 0
+    active_ms: int = 0
+
+    def budget(self, unit: str) -> Budget:
+        return self.budgets.get(unit) or self.budgets.setdefault(unit, Budget())
+
+    def next_seq(self, now: int) -> int:
+        self.seq += 1
+        self.active_ms = now
+        return self.seq
+
+    @property
+    def urgency(self) -> int:
+        """2 if the task waits for a person, 1 if its last run hit a ceiling, else 0."""
+        if self.unresolved:
+            return 2
+        if self.state == "closed":
+            return 0
+        return 2 if self.state == "paused" or self.last_status == "held" else int(self.last_status == "incomplete")
+
+    def index(self) -> tuple[str | None, int, int | None]:
+        return (None, 0, None) if self.task is None else ("tasks", self.urgency << 40 | self.active_ms // 1000, None)
+
+
+class TaskName(Row, tag="task_name", kw_only=True):
+    """Keyed by a task's ID in lower case, so that no two differ by case alone."""
+
+    task: str
+
+
+class StoredApproval(Row, tag="approval", kw_only=True):
+    """Keyed ``TASK/DIGEST``. The ledger doesn't read the document."""
+
+    document: str
+
+
+class Stop(Struct, frozen=True, omit_defaults=True):
+    """A ceiling that bound."""
+
+    ceiling: str
+    scope: str
+    target: str | None = None
+
+
+class Used(Struct, omit_defaults=True):
+    cost: int = 0
+    tokens: int = 0
+    steps: int = 0
+    actions: int = 0
+    ms: int = 0
+
+
+class Logged(Row, kw_only=True):
+    """A row of a task's log. ``seq`` orders the rows of all kinds within the task."""
+
+    task: str
+    id: str
+    seq: int
+    at_ms: int
+
+    def index(self) -> tuple[str | None, int, int | None]:
+        return self.task, self.seq, None
+
+
+class Run(Logged, tag="run", kw_only=True):
+    runtime: str
+    host: str
+    approval: str | None = None
+    implicit: bool = False
+    state: Literal["running", "lapsed", "finished"] = "running"
+    lease_until_ms: int = 0
+    beat_ms: int = 0
+    open: list[str] = []
+    used: Used
+    stop: Stop | None = None
+    last_seq: int = 0
+    ended_ms: int | None = None
+    result: dict[str, Any] | None = None
+
+    def index(self) -> tuple[str | None, int, int | None]:
+        return self.task, self.seq, self.lease_until_ms if self.state == "running" else None
+
+
+# model: a step. tool: repeatable. effect, perform: a side effect by a host tool, or by `Task.perform`.
+# own: the agent's own tool. replay, denial: actions that dispatched nothing.
+OperationKind = Literal["model", "tool", "effect", "perform", "own", "replay", "denial"]
+OperationState = Literal["held", "settled", "assumed", "uncertain", "released"]
+
+
+class Operation(Logged, tag="operation", kw_only=True):
+    """One attempt at one call. Attempts at the same side effect share ``effect``, its stable key."""
+
+    run: str
+    runtime: str
+    host: str
+    kind: OperationKind
+    name: str
+    state: OperationState
+    target: str | None = None
+    hold_cost: int = 0
+    hold_tokens: int = 0
+    output_limit: int | None = None
+    cost: int = 0
+    tokens: int = 0
+    rates: dict[str, int] = {}
+    usage: dict[str, int] = {}
+    failed: bool = False
+    reported: bool = False  # its own run has said how it ended
+    settled_ms: int | None = None
+    effect: str | None = None
+    deadline_ms: int | None = None
+    arguments: str | None = None  # JSON, kept only while a reconcile command may need it
+    receipt: str | None = None  # JSON
+    reconciled_by: str | None = None
+
+
+class Effect(Row, tag="effect", kw_only=True):
+    """Keyed ``TASK/EFFECT``: the attempt that counts for a side effect."""
+
+    operation: str
+    happened: str | None = None  # an earlier attempt that reported success after it was given up
+
+
+class Target(Row, tag="target", kw_only=True):
+    task: str
+    name: str
+    count: int = 0
+
+    def index(self) -> tuple[str | None, int, int | None]:
+        return self.task, self.count, None
+
+
+class Note(Logged, tag="note", kw_only=True):
+    """What a person did to a task, or which skills a run chose."""
+
+    what: str
+    by: str
+    run: str | None = None
+    detail: dict[str, Any] = {}
+
+
+class Tally(Row, tag="tally", kw_only=True):
+    """Keyed ``TASK/``: running totals of a bounded size, so that a summary never reads the log."""
+
+    start_ms: int
+    width_ms: int = 100
+    names: dict[str, list[int]] = {}  # "model:NAME" or "tool:NAME" -> calls, cost, tokens
+    runtimes: dict[str, dict[int, int]] = {}  # runtime -> time bucket -> cost

@@ -1,0 +1,178 @@
+"""What people do to tasks and tenants. Only these rules add to an allowance."""
+
+import copy
+from typing import Any, Literal
+
+from skillpurse.ledger.machine import Amount, Answer, Command, Done, Id, Label, Refused, Rows
+from skillpurse.ledger.rows import (
+    COST,
+    UNITS,
+    Account,
+    Budget,
+    Note,
+    Operation,
+    StoredApproval,
+    TaskName,
+    task_scope,
+)
+from skillpurse.ledger.rules.books import task_account, tenant_account
+
+MAX_LIMIT = 2**63 - 1
+
+Ceiling = Literal["cost", "tokens", "steps", "actions", "per_target", "seconds"]
+Ceilings = dict[Ceiling, Amount]  # `seconds` is in milliseconds
+
+
+class Snapshot(Answer, frozen=True):
+    task: Account
+    tenant: Account
+    unresolved: list[Operation]
+
+
+class Inspect(Command[Snapshot | Refused], frozen=True):
+    """A command and not a scan, so that it sees leases that have just lapsed."""
+
+    task: Id
+
+    def apply(self, rows: Rows, now: int) -> Snapshot | Refused:
+        if (task := task_account(rows, self.task)) is None:
+            return Refused("unknown_task")
+        return snapshot(rows, task, now)
+
+
+class InspectTenant(Command[Account], frozen=True):
+    def apply(self, rows: Rows, now: int) -> Account:
+        return copy.deepcopy(tenant_account(rows, now))
+
+
+def snapshot(rows: Rows, task: Account, now: int) -> Snapshot:
+    """A copy, since later commands of the same batch change the rows in place."""
+    unresolved = [rows.need(Operation, f"{task.task}/{operation}") for operation in task.unresolved]
+    return Snapshot(*copy.deepcopy((task, tenant_account(rows, now), unresolved)))
+
+
+class Change(Command[Done | Refused], frozen=True, kw_only=True):
+    """A change that the task's log keeps, with who made it."""
+
+    task: Id
+    id: Id
+    by: Label
+
+    def apply(self, rows: Rows, now: int) -> Done | Refused:
+        if rows.get(Note, f"{self.task}/{self.id}"):
+            return Done()
+        return self.change(rows, task_account(rows, self.task), now)
+
+    def change(self, rows: Rows, task: Account | None, now: int) -> Done | Refused:
+        raise NotImplementedError
+
+    def note(self, rows: Rows, task: Account, now: int, what: str, **detail: Any) -> Done:
+        key, seq = f"{self.task}/{self.id}", task.next_seq(now)
+        task.last_status = None
+        rows.put(
+            task, Note(key=key, task=self.task, id=self.id, seq=seq, at_ms=now, what=what, by=self.by, detail=detail)
+        )
+        return Done()
+
+
+class CreateTask(Change, frozen=True, kw_only=True):
+    ceilings: Ceilings
+    digest: Id
+    document: str
+
+    def change(self, rows: Rows, task: Account | None, now: int) -> Done | Refused:
+        taken = rows.get(TaskName, self.task.lower())
+        if task or taken:
+            return Refused("exists", detail=taken.task if taken and not task else self.task)
+        if "cost" not in self.ceilings:
+            return Refused("no_cost")
+        task = new_task(rows, self.task, now)
+        task.per_target = self.ceilings.get("per_target")
+        task.budgets = {UNITS[name]: Budget(limit) for name, limit in self.ceilings.items() if name in UNITS}
+        task.approval = self.digest
+        rows.put(StoredApproval(key=f"{self.task}/{self.digest}", document=self.document))
+        return self.note(rows, task, now, "create", approval=self.digest, ceilings=self.ceilings)
+
+
+def new_task(rows: Rows, name: str, now: int) -> Account:
+    task = Account(key=task_scope(rows.tenant, name), task=name, created_ms=now, active_ms=now)
+    rows.put(task)
+    if rows.get(TaskName, name.lower()) is None:
+        rows.put(TaskName(key=name.lower(), task=name))
+    return task
+
+
+class Approve(Change, frozen=True, kw_only=True):
+    """Replace the approval. Ceilings stay as they are: only ``Fund`` adds to them."""
+
+    digest: Id
+    document: str
+
+    def change(self, rows: Rows, task: Account | None, now: int) -> Done | Refused:
+        if task is None or task.state == "closed":
+            return Refused("closed" if task else "unknown_task")
+        if task.budget(COST).limit is None:
+            return Refused("no_cost")
+        if task.approval == self.digest:
+            return Done(changed=False)
+        task.approval = self.digest
+        rows.put(StoredApproval(key=f"{self.task}/{self.digest}", document=self.document))
+        return self.note(rows, task, now, "approve", approval=self.digest)
+
+
+class Fund(Change, frozen=True, kw_only=True):
+    ceilings: Ceilings
+
+    def change(self, rows: Rows, task: Account | None, now: int) -> Done | Refused:
+        if task is None or task.state == "closed":
+            return Refused("closed" if task else "unknown_task")
+        limits = {}
+        for name, amount in self.ceilings.items():
+            limit = task.per_target if name == "per_target" else task.budget(UNITS[name]).limit
+            if limit is None or limit + amount > MAX_LIMIT:
+                return Refused("unlimited" if limit is None else "too_large", detail=name)
+            limits[name] = limit + amount
+        for name, limit in limits.items():
+            if name == "per_target":
+                task.per_target = limit
+            else:
+                budget = task.budget(UNITS[name])
+                budget.restart(limit, budget.used)
+        return self.note(rows, task, now, "fund", ceilings=self.ceilings)
+
+
+class SetState(Change, frozen=True, kw_only=True):
+    state: Literal["open", "paused", "closed"]
+
+    def change(self, rows: Rows, task: Account | None, now: int) -> Done | Refused:
+        if task is not None and task.state == self.state:
+            return Done(changed=False)
+        if task is None or task.state == "closed":
+            return Refused("closed" if task else "unknown_task")
+        task.state = self.state
+        return self.note(rows, task, now, {"open": "resume", "paused": "pause", "closed": "close"}[self.state])
+
+
+class LimitTenant(Command[Done], frozen=True, kw_only=True):
+    """Set the cost limit above all of a tenant's tasks, or with no ``cost`` remove it."""
+
+    id: Id
+    by: Label
+    cost: Amount | None
+    per: Literal["day", "month"] | None = None
+
+    def apply(self, rows: Rows, now: int) -> Done:
+        if rows.get(Note, f"/{self.id}"):
+            return Done()
+        tenant = tenant_account(rows, now)
+        calendar, budget = tenant.calendar, tenant.budget(COST)
+        assert calendar is not None
+        used = {"day": calendar.day_cost, "month": calendar.month_cost, None: calendar.total_cost}[self.per]
+        # Within one kind of period the budget itself knows more: it also counts Cycles clients and carried debt.
+        budget.restart(self.cost, max(used, budget.used) if self.per == calendar.per else used)
+        calendar.per = self.per
+        detail = {"cost": self.cost, "per": self.per}
+        seq = tenant.next_seq(now)
+        note = Note(key=f"/{self.id}", task="", id=self.id, seq=seq, at_ms=now, what="limit", by=self.by, detail=detail)
+        rows.put(tenant, note)
+        return Done()
