@@ -1,0 +1,141 @@
+"""Every skill in the sources, and its standing: whose it is, whether it is the pinned one, and what shadows it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from skillpurse.errors import UsageError
+from skillpurse.policy import SkillSettings, SkillSource
+from skillpurse.skills.cache import cache_file
+from skillpurse.skills.files import Files, InvalidSkill, compare, read_files
+from skillpurse.skills.pins import Pin, file_digest
+from skillpurse.skills.records import Record, Records, Risk
+from skillpurse.skills.sources import Folder, find_skills
+from skillpurse.text import nearest
+
+Standing = Literal["pinned", "unpinned", "digest_mismatch", "untrusted", "shadowed", "invalid"]
+
+
+class Skill(Struct, gc=False):
+    name: str
+    publisher: str
+    path: str
+    standing: Standing
+    record: Record
+    folder: Folder | None  # None for a pin whose skill is gone
+    pin: Pin | None = None
+    remark: str | None = None  # what changed, or what shadows it
+
+    @property
+    def readable(self) -> bool:
+        return self.folder is not None and self.record.problem is None
+
+    @property
+    def description(self) -> str:
+        return self.record.description or (self.pin.description if self.pin else "")
+
+    @property
+    def digest(self) -> str | None:
+        return self.pin.digest if self.pin and self.standing == "pinned" else self.record.digest or None
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        first = filter(None, (self.remark, self.record.problem))
+        return (*first, *(self.folder.warnings if self.folder else ()), *self.record.warnings)
+
+    @property
+    def unaccepted_risks(self) -> list[Risk]:
+        accepted = self.pin.accepted_risks if self.pin and self.standing == "pinned" else ()
+        return [risk for risk in self.record.risks or () if risk.kind not in accepted]
+
+    def verify(self) -> Files | None:
+        """Read the bytes and return the reviewed ones; or else record that the skill changed."""
+        assert self.pin is not None and self.folder is not None
+        try:
+            reviewed, changes = compare(read_files(self.folder.files), self.pin)
+            what = ", ".join(path if how == "changed" else f"{path} {how}" for path, how in list(changes.items())[:5])
+            what += f" and {len(changes) - 5} more" * (len(changes) > 5)
+        except InvalidSkill as error:
+            reviewed, what = None, str(error).rstrip(".")
+        if reviewed is None:
+            self.standing, self.remark = "digest_mismatch", f"{self.name} changed since it was pinned ({what})."
+        return reviewed
+
+
+class Catalog(NamedTuple):
+    skills: list[Skill]  # in order of source, then of path
+    notices: list[str]
+    failures: dict[SkillSource, UsageError]
+    index_file: Path | None
+
+
+def read_catalog(
+    settings: SkillSettings,
+    root: Path,
+    pins: Sequence[Pin],
+    *,
+    for_run: bool = False,
+    reread: bool = False,
+    cached: bool = True,
+) -> Catalog:
+    """With ``for_run``, only the sources of the pins' publishers are read, and nothing is scanned for risks.
+
+    With ``reread``, every file is hashed, whatever its size and times say.
+    """
+    pins = [pin for pin in pins if pin.publisher in settings.trust]
+    place = file_digest(ascii((root, settings.sources)).encode())[:32]
+    folders, notices, failures = find_skills(settings, root, {pin.publisher for pin in pins} if for_run else None)
+    records = Records(cache_file(f"{place}.records") if cached else None, scan=not for_run, reread=reread)
+    skills = []
+    for folder in folders:
+        record = records.get(folder)
+        trusted = folder.publisher in settings.trust
+        standing: Standing = "invalid" if record.problem else "unpinned" if trusted else "untrusted"
+        skills.append(Skill(record.name, folder.publisher, folder.path, standing, record, folder))
+    gone = _attach_pins(skills, pins, records)
+    _shadow(skills)
+    records.save(prune=not for_run)
+    return Catalog([*gone, *skills], notices, failures, cache_file(f"{place}.index") if cached else None)
+
+
+def no_such_skill(problem: str, name: str, known: Sequence[str], fix: str) -> UsageError:
+    meant = nearest(name, known)
+    return UsageError(f"{problem} {name!r}.", f"Did you mean {meant!r}? {fix}" if meant else fix)
+
+
+def _attach_pins(skills: list[Skill], pins: Sequence[Pin], records: Records) -> list[Skill]:
+    """Give each pin to the folder that it is about, and return a stand-in for each that has none."""
+    by_path = {(skill.publisher, skill.path): skill for skill in skills}
+    by_name: dict[tuple[str, str], list[Skill]] = {}
+    for skill in skills:
+        if skill.readable:
+            by_name.setdefault((skill.publisher, skill.name), []).append(skill)
+    gone = []
+    for pin in pins:
+        # The pinned place comes first, so that an intact copy elsewhere doesn't hide a change there.
+        there = by_path.get((pin.publisher, pin.path))
+        if there is None or there.pin or (there.readable and there.name != pin.name):
+            namesakes = by_name.get((pin.publisher, pin.name), ())
+            there = min(namesakes, key=lambda skill: skill.record.digest != pin.digest, default=None)
+        if there is None:
+            remark = f"{pin.name} is pinned, but is missing from {pin.path or 'its source'}."
+            gone.append(
+                Skill(pin.name, pin.publisher, pin.path, "digest_mismatch", Record(pin.name), None, pin, remark)
+            )
+            continue
+        there.name, there.pin, there.standing = pin.name, pin, "pinned"
+        if there.record.problem:
+            there.standing, there.remark = "digest_mismatch", f"{pin.name} changed since it was pinned, and is invalid."
+        elif pin.digest not in (there.record.digest, there.record.same_as) and there.verify() is not None:
+            there.record.same_as, records.changed = pin.digest, True
+    return gone
+
+
+def _shadow(skills: list[Skill]) -> None:
+    """One skill keeps each name: a pinned one, else a trusted one, else the first."""
+    keepers: dict[str, Skill] = {}
+    for skill in sorted(skills, key=lambda skill: (skill.pin is None, skill.standing == "untrusted")):
+        if skill.standing != "invalid" and (keeper := keepers.setdefault(skill.name.casefold(), skill)) is not skill:
+            skill.standing, skill.remark = "shadowed", f"{keeper.path} has the same name, and is the one that counts."

@@ -1,0 +1,108 @@
+"""What the runner needs: the pins to approve, and verified copies of the skills for one run."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from skillpurse.errors import SkillpurseError, UsageError
+from skillpurse.policy import SkillSettings
+from skillpurse.skills.pins import Pin, read_lock
+from skillpurse.text import decode, nearest, shorten
+
+PAGE_CHARACTERS = 20_000
+
+
+class LoadedSkill(NamedTuple):
+    name: str
+    digest: str
+    publisher: str
+    description: str
+    body: str
+    folder: Path  # the verified copy
+
+
+class Prepared(NamedTuple):
+    skills: tuple[LoadedSkill, ...] = ()
+    listing: str = ""  # the permitted names and descriptions that fit, for a system prompt
+    decisions: tuple[dict[str, str | int], ...] = ()  # for the ledger, so no text of any skill
+    stop: SkillpurseError | None = None  # if set, nothing was copied and the run must not start
+
+
+def approved_pins(settings: SkillSettings, root: Path) -> tuple[Pin, ...]:
+    return tuple(pin for pin in read_lock(root) if pin.publisher in settings.trust)
+
+
+def prepare(
+    settings: SkillSettings,
+    pins: Sequence[Pin],
+    root: Path,
+    into: Path,
+    *,
+    names: Sequence[str] = (),
+    task_text: str | None = None,
+    bodies: bool,
+) -> Prepared:
+    """Choose among ``pins``, never the local lock, and write each chosen skill's reviewed bytes to ``into/NAME``.
+
+    With ``bodies`` the skills go into a model's context, so they must fit its budget. Without, they are only offered:
+    those named and those that match ``task_text``, or, given neither, all.
+    """
+    pins = [pin for pin in pins if pin.publisher in settings.trust]
+    approved = [pin.name for pin in pins]
+    for name in names:
+        if name not in approved:
+            guess = f"Did you mean {meant!r}? If not, pin" if (meant := nearest(name, approved)) else "Pin"
+            raise UsageError(
+                f"The task's approval has no skill {shorten(name, 80)!r}.",
+                f"{guess} it (skillpurse skills lock NAME), then approve the task again (skillpurse task approve ID).",
+            )
+    if not pins:
+        return Prepared()
+    from skillpurse.skills.handover import hand_over
+
+    chosen, listing, decisions, stop = hand_over(settings, pins, root, into, tuple(names), task_text, bodies=bodies)
+    skills = (LoadedSkill(p.name, p.digest, p.publisher, d.description, d.body, into / p.name) for p, d in chosen)
+    return Prepared(tuple(skills), listing, decisions, stop)
+
+
+def read_skill_file(folder: Path, relative_path: str, offset: int = 0) -> str:
+    """One page of a text file in a verified copy, from the character ``offset``; or the names in a folder there."""
+    from skillpurse.skills.files import MAX_FILE_BYTES
+
+    shown = repr(shorten(relative_path, 200))
+    try:
+        base = folder.resolve()
+        path = (base / relative_path.replace("\\", "/")).resolve()
+        if not path.is_relative_to(base):
+            raise UsageError(f"{shown} is outside the skill's folder.", "Give a path inside it, such as SKILL.md.")
+        if path.is_dir():
+            text = "\n".join(_files_under(path, base))
+        elif path.is_file() and path.stat().st_size <= MAX_FILE_BYTES:
+            text = decode(path.read_bytes())
+        else:
+            meant = nearest(relative_path, _files_under(base, base))
+            fix = f"Did you mean {meant!r}?" if meant else "Read '.' for a list of its files."
+            raise UsageError(f"The skill has no file {shown}.", fix)
+    except UsageError:
+        raise
+    except UnicodeDecodeError:
+        raise UsageError(f"{shown} is not a text file.", "Only text can be read.") from None
+    except (OSError, ValueError, RuntimeError):
+        raise UsageError(f"{shown} can't be read.", "Give a path inside the skill, such as SKILL.md.") from None
+    if not 0 <= offset <= len(text):
+        raise UsageError(f"The offset {offset} is outside {shown}.", f"Give one from 0 to {len(text)}.")
+    end = offset + PAGE_CHARACTERS
+    more = f"\n[{len(text) - end} more characters. Read again with offset {end}.]" if end < len(text) else ""
+    return text[offset:end] + more
+
+
+def source_folders(settings: SkillSettings, root: Path) -> list[Path]:
+    """Where skills are read from, whether or not it exists yet. For a git source, that is its place in the cache."""
+    from skillpurse.skills.sources import source_folder
+
+    return list(dict.fromkeys(Path(os.path.abspath(source_folder(source, root))) for source in settings.sources))
+
+
+def _files_under(folder: Path, base: Path) -> list[str]:
+    return sorted(path.relative_to(base).as_posix() for path in folder.rglob("*") if path.is_file())

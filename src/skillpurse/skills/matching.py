@@ -1,0 +1,74 @@
+"""Rank a catalog for one task. This is the part that reads; ``selection`` then answers any setting from it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from skillpurse.skills import cache
+from skillpurse.skills.catalog import Catalog, Skill
+from skillpurse.skills.files import InvalidSkill, is_skill_file, read_files, skill_file
+from skillpurse.skills.index import Text, open_index
+from skillpurse.skills.pins import Pin, file_digest
+from skillpurse.skills.ranking import Ranker, count_matches
+from skillpurse.skills.records import estimate_tokens, text_key
+from skillpurse.text import decode
+
+
+class Order(NamedTuple):
+    best_first: list[int]  # places in the catalog
+    matches: int  # how many of the first ones match
+
+
+class Ranked:
+    """A catalog and a task. Each set of skills is scored once, however many settings ask for it."""
+
+    def __init__(self, catalog: Catalog, task_text: str) -> None:
+        self.skills = catalog.skills
+        self.task_text = task_text
+        self.task_tokens = estimate_tokens(task_text)
+        texts = [_texts(skill) for skill in self.skills]
+        self._keys = [tuple(own) for own in texts]
+        index = open_index(catalog.index_file, {key: read for own in texts for key, read in own.items()})
+        self._ranker = Ranker(index, task_text)
+        self._orders: dict[tuple[int, ...], Order] = {}
+
+    def order(self, places: Sequence[int]) -> Order:
+        """Rank these skills as if there were no others, so that text which may not load can't sway the choice."""
+        among = tuple(places)
+        if among not in self._orders:
+            scores = self._ranker.scores([self._keys[place] for place in among])
+            ranks = sorted(range(len(among)), key=scores.__getitem__, reverse=True)
+            self._orders[among] = Order([among[at] for at in ranks], count_matches([scores[at] for at in ranks]))
+        return self._orders[among]
+
+
+def _texts(skill: Skill) -> dict[str, Callable[[], Text | None]]:
+    """A changed skill is ranked by the better of what it says now and what was pinned. Otherwise rewording,
+    breaking or deleting it would let the run that needs it go on without it."""
+    texts: dict[str, Callable[[], Text | None]] = {}
+    if skill.readable:
+        texts[skill.record.text_key] = partial(_current_text, skill)
+    if skill.pin and skill.standing == "digest_mismatch":
+        digest = skill.pin.files.get(skill_file(skill.pin.files) or "", "")
+        if (key := text_key(skill.name, digest)) not in texts:
+            texts[key] = partial(_reviewed_text, skill.pin, digest)
+            head = f"{skill.name}\n{skill.pin.description}"
+            texts[text_key(skill.name, head)] = lambda: Text(head, head)
+    return texts
+
+
+def _current_text(skill: Skill) -> Text | None:
+    assert skill.folder is not None
+    try:
+        files = read_files(file for file in skill.folder.files if is_skill_file(file.path))
+    except InvalidSkill:
+        return None
+    data = files[min(files)]
+    if text_key(skill.record.name, file_digest(data)) != skill.record.text_key:
+        return None
+    return Text(f"{skill.name}\n{skill.description}", decode(data))
+
+
+def _reviewed_text(pin: Pin, digest: str) -> Text | None:
+    data = cache.reviewed_copy(digest)
+    return Text(f"{pin.name}\n{pin.description}", decode(data)) if data else None

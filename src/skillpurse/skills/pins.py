@@ -1,0 +1,101 @@
+"""Pins, and the lock file that holds them. A task's approval imports this, so it stays light."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from skillpurse.errors import UsageError
+from skillpurse.text import decode
+
+LOCK_NAME = "skillpurse.lock"
+LOCK_VERSION = 1
+MAX_LOCK_BYTES = 64 << 20
+
+
+class Pin(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One skill as it was reviewed. Approvals store this, so fields may be added but never renamed."""
+
+    publisher: str
+    name: str
+    digest: str
+    # These two let a run tell that it needs a skill which has since been deleted or broken.
+    path: str = ""
+    description: str = ""
+    accepted_risks: tuple[str, ...] = ()
+    files: dict[str, str] = {}  # path in the folder: SHA-256 in hex
+
+
+class _Versioned(Struct):
+    version: int
+
+
+class _Lock(Struct, forbid_unknown_fields=True):
+    version: int
+    skills: tuple[Pin, ...]
+
+
+def file_digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def folder_digest(files: Mapping[str, str]) -> str:
+    """The hash of what ``sha256sum`` prints for the files, in order of path."""
+    return "sha256:" + file_digest("".join(f"{files[path]}  {path}\n" for path in sorted(files)).encode())
+
+
+def read_lock(root: Path) -> tuple[Pin, ...]:
+    """The pins in ``root``'s lock file; none if there is no such file."""
+    path = root / LOCK_NAME
+    if not os.path.lexists(path):
+        return ()
+    if not path.is_file() or path.stat().st_size > MAX_LOCK_BYTES:
+        raise _damaged(path, f"it is not a regular file of at most {MAX_LOCK_BYTES >> 20} MiB")
+    try:
+        text = decode(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"{path} can't be read: {error.strerror}.", "Check the file's permissions.") from None
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+    try:
+        version = msgspec.json.decode(text, type=_Versioned).version
+        pins = msgspec.json.decode(text, type=_Lock).skills if version == LOCK_VERSION else ()
+    except (msgspec.DecodeError, RecursionError) as error:
+        if re.search(r"(?m)^<{7} ", text):
+            raise UsageError(
+                f"{path} has a merge conflict.", "Keep one side of it, then run: skillpurse skills lock"
+            ) from None
+        raise _damaged(path, str(error)) from None
+    if version > LOCK_VERSION:
+        raise UsageError(f"{path} has version {version}, which is newer than this release.", "Upgrade skillpurse.")
+    if version < LOCK_VERSION:
+        raise _damaged(path, f"there is no version {version}")
+    if len({(pin.publisher, pin.name) for pin in pins}) < len(pins):
+        raise _damaged(path, "it pins one skill twice")
+    return pins
+
+
+def write_lock(root: Path, pins: Iterable[Pin]) -> None:
+    """Replace the lock in one step, so that a reader or a crash never meets half of it."""
+    lock = _Lock(LOCK_VERSION, tuple(sorted(pins, key=lambda pin: (pin.publisher, pin.name))))
+    path = (root / LOCK_NAME).resolve()
+    draft = path.with_name(f".{LOCK_NAME}.{os.urandom(6).hex()}")
+    try:
+        with draft.open("xb") as file:
+            file.write(msgspec.json.format(msgspec.json.encode(lock), indent=2) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _damaged(path: Path, cause: str) -> UsageError:
+    return UsageError(
+        f"{path} is damaged: {cause}.",
+        "Restore it from version control, or delete it and review the skills again: skillpurse skills lock",
+    )

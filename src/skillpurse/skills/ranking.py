@@ -1,0 +1,67 @@
+"""Score skills for a task: BM25 on name and description, plus BM25 on the whole file, each standardised."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from skillpurse.skills.index import Field, Index
+from skillpurse.skills.words import query_terms
+
+MAX_MATCHES = 5
+NEAR_THE_TOP = 0.4  # the share of the best score that a match needs
+
+_K1, _B = 1.2, 0.75  # as in SQLite's FTS5
+
+
+class Ranker:
+    """One task's text against one index."""
+
+    def __init__(self, index: Index, task_text: str) -> None:
+        self._numbers = index.numbers
+        terms = query_terms(task_text)
+        self._fields = [(field, [field.postings(term) for term in terms]) for field in index.fields]
+
+    def scores(self, skills: Sequence[Collection[str]]) -> list[float]:
+        """Score skills, each given as the keys of its texts. No text outside them has any influence.
+
+        A standard score is (x - mean) / deviation. The mean is left in, which changes no order and keeps zero for
+        "no word shared", so that "near the top" is a ratio and a catalog of one works.
+        """
+        numbered = [[self._numbers[key] for key in keys if key in self._numbers] for keys in skills]
+        among = {number for numbers in numbered for number in numbers}
+        totals = dict.fromkeys(among, 0.0)
+        for field, postings in self._fields if among else ():
+            raw = _bm25(field, postings, among)
+            if scale := _deviation([raw[number] for number in among]):
+                for number in among:
+                    totals[number] += raw[number] / scale
+        return [max([totals[number] for number in numbers], default=0.0) for numbers in numbered]
+
+
+def count_matches(best_first: Sequence[float]) -> int:
+    return sum(score > 0 and score >= NEAR_THE_TOP * best_first[0] for score in best_first[:MAX_MATCHES])
+
+
+def _bm25(field: Field, postings: list[tuple[list[int], list[int]]], among: set[int]) -> list[float]:
+    average = math.fsum(field.lengths[number] for number in among) / len(among) or 1.0
+    damping = [_K1 * (1 - _B + _B * length / average) for length in field.lengths]
+    scores = [0.0] * len(damping)
+    for numbers, counts in postings:
+        holders = len(numbers) if len(among) == len(scores) else len(among.intersection(numbers))
+        if holders:
+            weight = _rarity(holders, len(among))
+            for number, count in zip(numbers, counts, strict=True):
+                scores[number] += weight * count / (count + damping[number])
+    return scores
+
+
+def _rarity(holders: int, total: int) -> float:
+    """FTS5's weight, which is nil for a term that half the texts have. In a small catalog that is most terms, so
+    there the floor takes over."""
+    odds = (total - holders + 0.5) / (holders + 0.5)
+    return max(math.log(odds), math.log1p(odds) * min(1.0, 20 / total))
+
+
+def _deviation(values: list[float]) -> float:
+    """Scores that are all alike have no spread to divide by, so they are measured against their own size."""
+    mean = math.fsum(values) / len(values)
+    return max(math.sqrt(math.fsum((value - mean) ** 2 for value in values) / len(values)), mean / 10)

@@ -1,0 +1,119 @@
+"""What was learnt from a skill's bytes, remembered until a file's size, times or inode change.
+
+This only saves work for listing and ranking. Whatever a run hands over is checked again, byte for byte.
+"""
+
+import math
+import time
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct, msgpack
+
+from skillpurse.skills import cache
+from skillpurse.skills.files import InvalidSkill, digests, read_files, skill_file
+from skillpurse.skills.pins import file_digest, folder_digest
+from skillpurse.skills.sources import Folder
+
+BYTES_PER_TOKEN = 3.5
+
+RiskKind = Literal["credentials", "exfiltration", "pipe_to_shell", "instruction_override", "hidden_characters"]
+
+
+class Risk(Struct, frozen=True, gc=False):
+    kind: RiskKind
+    file: str
+    line: int
+    text: str
+
+
+class Record(Struct, array_like=True, gc=False):
+    name: str
+    description: str = ""
+    digest: str = ""
+    text_key: str = ""  # names SKILL.md's text in the index
+    tokens: int = 0
+    allowed_tools: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    risks: tuple[Risk, ...] | None = None  # None until it is scanned
+    problem: str | None = None  # why it is invalid
+    stamp: str | None = None
+    same_as: str = ""  # a pinned digest that these files have, but for their line endings
+
+
+def estimate_tokens(text: str) -> int:
+    return math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN)
+
+
+def text_key(name: str, digest: str) -> str:
+    return file_digest(f"{name}\0{digest}".encode())[:32]
+
+
+def folder_name(folder: Folder) -> str:
+    last = folder.path.rpartition("/")[2].rpartition("#")[2]
+    return last if last.strip(".") else Path(folder.real).name.encode(errors="replace").decode()
+
+
+class Records:
+    def __init__(self, path: Path | None, *, scan: bool, reread: bool) -> None:
+        self._path, self._scan, self._reread = path, scan, reread
+        self._known = cache.load(path, dict[str, Record]) or {}
+        self._used: dict[str, Record] = {}
+        self.changed = False
+
+    def get(self, folder: Folder) -> Record:
+        if folder.problem:
+            return Record(folder_name(folder), problem=folder.problem)
+        key = f"{folder.publisher}\0{folder.path}"
+        record = self._known.get(key)
+        stamp = _stamp(folder)
+        if record is None or record.stamp != stamp or self._reread or not self._is_complete(record):
+            settled = _is_settled(folder)
+            try:
+                record = self._read(folder, record)
+            except InvalidSkill as error:
+                return Record(folder_name(folder), problem=str(error))
+            record.stamp = stamp if settled else None
+            self.changed = True
+        self._used[key] = record
+        return record
+
+    def save(self, *, prune: bool) -> None:
+        if self.changed:
+            cache.save(self._path, self._used if prune else self._known | self._used)
+
+    def _is_complete(self, record: Record) -> bool:
+        return not self._scan or record.risks is not None or record.problem is not None
+
+    def _read(self, folder: Folder, earlier: Record | None) -> Record:
+        files = read_files(folder.files)
+        hashes = digests(files)
+        digest = folder_digest(hashes)
+        if earlier and earlier.digest == digest and self._is_complete(earlier):
+            return earlier
+        from skillpurse.skills.document import read_document
+
+        try:
+            name, description, tools, body, _, warnings = read_document(files, folder_name(folder))
+        except InvalidSkill as error:
+            return Record(folder_name(folder), digest=digest, problem=str(error))
+        key = text_key(name, hashes[skill_file(files) or ""])
+        record = Record(name, description, digest, key, estimate_tokens(body), tools, warnings)
+        if self._scan:
+            from skillpurse.skills.risks import scan
+
+            record.risks = scan(files, description)
+        return record
+
+
+def _stamp(folder: Folder) -> str:
+    """The change time is in it because, unlike the modification time, no program can set it back."""
+    facts = [(path, seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns, seen.st_ino) for path, _, seen in folder.files]
+    return file_digest(msgpack.encode(facts))[:24]
+
+
+def _is_settled(folder: Folder) -> bool:
+    """A file written within one tick of the file system's clock could change again and keep its times."""
+    newest = max((file.status.st_ctime_ns for file in folder.files), default=0)
+    tick_ns = 2 * 10**9 if newest % 10**9 == 0 else 20 * 10**6
+    return abs(time.time_ns() - newest) > tick_ns
