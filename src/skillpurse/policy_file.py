@@ -21,7 +21,7 @@ FILE_NAME = "skillpurse.toml"
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 
-_MONEY_KEYS = frozenset({"cost", "input", "output", "cache_read", "cache_write", "request"})
+MONEY_KEYS = frozenset({"cost", "input", "output", "cache_read", "cache_write", "request"})
 _JSON_TYPES = ("string", "integer", "number", "boolean", "array", "object")
 _NAMED_TABLES: dict[str, type[model.Section]] = {
     "prices": model.Price,
@@ -131,7 +131,7 @@ def _section(kind: type[S], value: object, where: str) -> S:
     for key, item in table.items():
         if key not in kind.__struct_fields__:
             raise UsageError(f"Unknown key {shorten(key, 60)!r} in {where}.", _key_fix(key, item, kind))
-        if key in _MONEY_KEYS:
+        if key in MONEY_KEYS:
             table[key] = parse_money(item, f"{key} in {where}")
         elif key == "parameters":
             table[key] = _schema(item, where)

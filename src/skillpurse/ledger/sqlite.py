@@ -173,7 +173,7 @@ class SqliteStore:
             raise Unavailable(f"{self.address} is a database, but not a skillpurse store.", "Correct SKILLPURSE_STORE.")
         if not 0 <= version <= len(MIGRATIONS):
             raise Unavailable(
-                f"The store {self.address} has version {version}, newer than this skillpurse reads ({len(MIGRATIONS)}).",
+                f"The store {self.address} has version {version}, which is newer than this skillpurse.",
                 "Upgrade skillpurse.",
             )
         return int(version)

@@ -54,7 +54,7 @@ class Settle(InRun, frozen=True, kw_only=True):
             operation.receipt = self.receipt
             books.move(rows, operation, "settled", now, self.cost, self.tokens)
         elif self.report == "not_happened" and operation.state not in ("settled", "released"):
-            books.move(rows, operation, "released", now)
+            books.move(rows, operation, "released", now, self.cost)
         elif operation.state == "held" and operation.effect is not None:
             books.move(rows, operation, "uncertain", now)
         elif operation.state == "held":

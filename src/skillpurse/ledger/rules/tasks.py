@@ -27,6 +27,7 @@ class Snapshot(Answer, frozen=True):
     task: Account
     tenant: Account
     unresolved: list[Operation]
+    now_ms: int
 
 
 class Inspect(Command[Snapshot | Refused], frozen=True):
@@ -48,7 +49,7 @@ class InspectTenant(Command[Account], frozen=True):
 def snapshot(rows: Rows, task: Account, now: int) -> Snapshot:
     """A copy, since later commands of the same batch change the rows in place."""
     unresolved = [rows.need(Operation, f"{task.task}/{operation}") for operation in task.unresolved]
-    return Snapshot(*copy.deepcopy((task, tenant_account(rows, now), unresolved)))
+    return Snapshot(*copy.deepcopy((task, tenant_account(rows, now), unresolved)), now)
 
 
 class Change(Command[Done | Refused], frozen=True, kw_only=True):

@@ -1,0 +1,115 @@
+"""A task's approval: the policy and the pins, as the ledger stores them."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from skillpurse.errors import Unavailable, UsageError
+from skillpurse.gate.calls import ToolSpec
+from skillpurse.gate.refusals import check_task_id, explain
+from skillpurse.gate.spool import Spool
+from skillpurse.gate.tool_files import ToolFiles, pin_files
+from skillpurse.ledger.client import Ledger
+from skillpurse.ledger.machine import Refused
+from skillpurse.ledger.rows import Account, StoredApproval
+from skillpurse.ledger.rules.tasks import Inspect, Snapshot
+from skillpurse.money import format_money
+from skillpurse.policy import Policy
+from skillpurse.policy_file import MONEY_KEYS, LocalPolicy
+from skillpurse.skills.pins import Pin
+
+VERSION = 1
+
+
+class Approval(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    version: int
+    policy: Policy
+    skills: tuple[Pin, ...] = ()
+    files: dict[str, ToolFiles] = {}  # by "tools.NAME" or "mcp.NAME"
+    mcp_tools: dict[str, tuple[ToolSpec, ...]] = {}  # what each MCP server offered
+
+    def document(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    def digest(self) -> str:
+        return digest_of(self.document())
+
+
+def digest_of(document: str) -> str:
+    return hashlib.sha256(document.encode()).hexdigest()
+
+
+def make_approval(local: LocalPolicy) -> Approval:
+    """What approving the local policy, lock and tool files would store."""
+    from skillpurse.gate.host_tools import check_schema
+    from skillpurse.skills.loading import approved_pins
+
+    policy, files = local.policy, {}
+    for name, tool in policy.tools.items():
+        if commands := [command for command in (tool.command, tool.reconcile) if command]:
+            files[f"tools.{name}"] = pin_files(f"[tools.{name}]", commands, tool.files, local.root)
+        if tool.parameters:
+            check_schema(name, tool.parameters)
+    return Approval(VERSION, policy, approved_pins(policy.skills, local.root), files)
+
+
+def inspect_task(ledger: Ledger, task: str) -> Snapshot:
+    """The task as it stands, once this machine has sent the settlements that it still owed."""
+    check_task_id(task)
+    Spool(ledger).send()
+    snapshot = ledger.apply(Inspect(task))
+    if isinstance(snapshot, Refused):
+        raise explain(snapshot, ledger, task)
+    return snapshot
+
+
+def load_approval(ledger: Ledger, task: Account) -> Approval:
+    if task.approval is None:
+        raise UsageError(
+            f"Task {task.task} has a budget but no approval.", f"Approve it:  skillpurse task approve {task.task}"
+        )
+    stored = ledger.get(StoredApproval, f"{task.task}/{task.approval}")
+    if stored is None or digest_of(stored.document) != task.approval:
+        raise Unavailable(f"The approval of task {task.task} is damaged.", "Restore the store from a backup.")
+    try:
+        approval = msgspec.json.decode(stored.document, type=Approval)
+    except msgspec.DecodeError:
+        approval = None
+    if approval is None or approval.version > VERSION:
+        raise Unavailable(f"The approval of task {task.task} was made by a newer skillpurse.", "Upgrade skillpurse.")
+    return approval
+
+
+def settings_of(approval: Approval | None) -> dict[str, str]:
+    """An approval as one line for each thing approved, to print or compare."""
+    if approval is None:
+        return {}
+    lines = dict(_flatten("", msgspec.to_builtins(approval.policy)))
+    lines |= {f"skill {pin.publisher}/{pin.name}": pin.digest for pin in approval.skills}
+    lines |= {f"file {path}": pin for files in approval.files.values() for path, pin in files.digests.items()}
+    for server, tools in approval.mcp_tools.items():
+        for tool in tools:
+            lines[f"MCP tool {server}_{tool.name}"] = f"sha256:{digest_of(msgspec.json.encode(tool).decode())}"
+    return lines
+
+
+def differences(old: Approval | None, new: Approval) -> list[dict[str, str | None]]:
+    before, after = settings_of(old), settings_of(new)
+    return [
+        {"setting": name, "old": before.get(name), "new": after.get(name)}
+        for name in before | after
+        if before.get(name) != after.get(name)
+    ]
+
+
+def _flatten(path: str, value: Any) -> Iterator[tuple[str, str]]:
+    key = path.rpartition(".")[2]
+    if isinstance(value, dict) and value and not (key == "parameters" and path.count(".") > 1):
+        for name, item in value.items():
+            yield from _flatten(f"{path}.{name}" if path else name, item)
+    elif key in MONEY_KEYS and isinstance(value, int):
+        yield path, format_money(value)
+    elif path:
+        yield path, msgspec.json.format(msgspec.json.encode(value), indent=0).decode()

@@ -1,0 +1,51 @@
+"""What callers hand to the gate, and what they get back."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from skillpurse.ledger.rows import Stop
+
+
+class ModelCall(Struct):
+    """An upper bound on a request. Costs are in 10⁻⁸ dollars."""
+
+    model: str
+    input_cost: int  # the input at its dearest rate, with the request's fixed fees
+    input_tokens: int
+    output_rate: int  # of a million output tokens
+    choices: int = 1  # 0 for a call with no output
+    limit: int | None = None  # the request's own output limit
+    window: int | None = None  # the most that the model can put out, if that is known
+    least: int = 256  # the lowest limit worth sending
+    rates: dict[str, int] = {}
+
+
+class Hold(Struct):
+    cost: int
+    tokens: int
+    output_limit: int | None  # None leaves the request as it is
+    id: str = ""
+    tightest: Stop | None = None
+
+
+class Spend(Struct):
+    cost: int
+    tokens: int
+    usage: dict[str, int] = {}
+
+
+class ToolCall(Struct):
+    name: str
+    arguments: object  # parsed JSON, or the text if it isn't JSON
+
+
+class ToolSpec(Struct, frozen=True):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class Receipt(Struct):
+    value: Any
+    replayed: bool

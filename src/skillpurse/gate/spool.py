@@ -1,0 +1,74 @@
+"""Reports that could not reach the ledger. They wait on disk, and any later process sends them."""
+
+import contextlib
+import hashlib
+import os
+import threading
+import time
+
+import msgspec
+
+from skillpurse.errors import Denied, Unavailable
+from skillpurse.folders import state_folder
+from skillpurse.ledger.client import Ledger, new_id
+from skillpurse.ledger.rules.runs import FinishRun, RecordResult
+from skillpurse.ledger.rules.settlement import Settle
+
+Report = Settle | FinishRun | RecordResult
+
+VERSION = 1
+
+
+class _Entry(msgspec.Struct):
+    version: int
+    tenant: str
+    command: Report
+
+
+class Spool:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self.folder = state_folder() / "spool" / hashlib.sha256(ledger.store.address.encode()).hexdigest()[:24]
+        self._unwritten: list[Report] = []
+        self._sending = threading.Lock()
+        self.waiting = False  # for this object's own reports
+
+    def keep(self, command: Report) -> None:
+        path = self.folder / f"{time.time_ns():020d}-{new_id()}.json"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with open(os.open(draft := path.with_suffix(".new"), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                file.write(msgspec.json.encode(_Entry(VERSION, self._ledger.tenant, command)))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+            folder = os.open(self.folder, os.O_RDONLY)
+            os.fsync(folder)
+            os.close(folder)
+        except OSError:
+            # The disk that failed the ledger may be this one. If the process dies too, the hold stays charged.
+            self._unwritten.append(command)
+        self.waiting = True
+
+    def send(self) -> None:
+        """Send what waits, oldest first. Raises Unavailable if the ledger still can't be reached."""
+        with self._sending:
+            was_waiting, self.waiting = self.waiting, False
+            try:
+                self._send()
+            except Unavailable:
+                self.waiting |= was_waiting
+                raise
+
+    def _send(self) -> None:
+        while self._unwritten:
+            with contextlib.suppress(Denied):
+                self._ledger.apply(self._unwritten[0])
+            del self._unwritten[0]
+        for path in sorted(self.folder.glob("*.json")) if os.path.isdir(self.folder) else ():
+            # What this release or this key can't send stays for one that can.
+            with contextlib.suppress(OSError, msgspec.DecodeError, Denied):
+                entry = msgspec.json.decode(path.read_bytes(), type=_Entry)
+                if entry.version == VERSION and entry.tenant == self._ledger.tenant:
+                    self._ledger.apply(entry.command)
+                    path.unlink()
