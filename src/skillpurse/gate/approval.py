@@ -8,13 +8,9 @@ import msgspec
 
 from skillpurse.errors import Unavailable, UsageError
 from skillpurse.gate.calls import ToolSpec
-from skillpurse.gate.refusals import check_task_id, explain
-from skillpurse.gate.spool import Spool
 from skillpurse.gate.tool_files import ToolFiles, pin_files
 from skillpurse.ledger.client import Ledger
-from skillpurse.ledger.machine import Refused
 from skillpurse.ledger.rows import Account, StoredApproval
-from skillpurse.ledger.rules.tasks import Inspect, Snapshot
 from skillpurse.money import format_money
 from skillpurse.policy import Policy
 from skillpurse.policy_file import MONEY_KEYS, LocalPolicy
@@ -53,16 +49,6 @@ def make_approval(local: LocalPolicy) -> Approval:
         if tool.parameters:
             check_schema(name, tool.parameters)
     return Approval(VERSION, policy, approved_pins(policy.skills, local.root), files)
-
-
-def inspect_task(ledger: Ledger, task: str) -> Snapshot:
-    """The task as it stands, once this machine has sent the settlements that it still owed."""
-    check_task_id(task)
-    Spool(ledger).send()
-    snapshot = ledger.apply(Inspect(task))
-    if isinstance(snapshot, Refused):
-        raise explain(snapshot, ledger, task)
-    return snapshot
 
 
 def load_approval(ledger: Ledger, task: Account) -> Approval:

@@ -1,0 +1,88 @@
+"""Ceilings on the command line: their flags, and their table."""
+
+import re
+from argparse import Namespace
+from typing import Any
+
+from skillpurse.cli.command import option
+from skillpurse.cli.output import table
+from skillpurse.errors import UsageError
+from skillpurse.ledger.rules.tasks import Ceilings
+from skillpurse.money import parse_money
+from skillpurse.text import shorten
+
+FLAGS = (
+    option("--cost", metavar="DOLLARS", help="money, such as 0.10"),
+    option("--tokens", metavar="N", help="input and output tokens, cached and reasoning included"),
+    option("--steps", metavar="N", help="model calls"),
+    option("--actions", metavar="N", help="tool calls, the agent's own tools included"),
+    option("--per-target", metavar="N", help="tool calls aimed at one target"),
+    option("--seconds", metavar="N", help="running time, summed over the task's runs"),
+)
+
+
+def from_flags(args: Namespace) -> Ceilings:
+    ceilings: Ceilings = {}
+    if args.cost is not None:
+        ceilings["cost"] = dollars(args.cost)
+    for name in ("tokens", "steps", "actions", "per_target"):
+        if (text := getattr(args, name)) is not None:
+            ceilings[name] = count(text, f"--{name.replace('_', '-')}")
+    if args.seconds is not None:
+        if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?|\.[0-9]+", args.seconds.strip()):
+            raise UsageError(f"--seconds is {shorten(args.seconds, 40)!r}.", "Write a number, such as 60 or 2.5.")
+        ceilings["seconds"] = round(float(args.seconds) * 1000)
+    return ceilings
+
+
+def dollars(text: str) -> int:
+    try:
+        return parse_money(text, "--cost")
+    except UsageError as error:
+        if re.search(r"sh\.[0-9]+$", text) or not text:
+            error.fix = "The shell read the $ as a variable. Leave it out, or put the amount in 'single quotes'."
+        raise
+
+
+def count(text: str, flag: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,15}|[0-9]{1,3}([,_][0-9]{3}){1,4}", text.strip()):
+        raise UsageError(f"{flag} is {shorten(text, 40)!r}.", "Write a whole number from 0 up, such as 20 or 50000.")
+    return int(re.sub("[,_]", "", text))
+
+
+def shown(ceiling: str, value: Any) -> str:
+    if value is None:
+        return "-"
+    if ceiling == "cost":
+        return f"${value}"
+    return f"{value:,.1f}".removesuffix(".0") if ceiling == "seconds" else f"{value:,}"
+
+
+def ceilings_table(ceilings: dict[str, Any], this_run: dict[str, Any] | None = None) -> str:
+    rows = []
+    for name, figures in ceilings.items():
+        title, limit = name, figures["limit"]
+        if name == "per_target":
+            target, used = max(figures["targets"].items(), key=lambda entry: entry[1], default=(None, 0))
+            title += f" ({shorten(target, 40)})" if target else ""
+            figures = {"spent": used, "held": None, "remaining": None if limit is None else max(0, limit - used)}
+        own = [] if this_run is None else [this_run.get(name)]
+        cells = [limit, *own, figures["spent"], figures["held"], figures["remaining"]]
+        rows.append([title, *(shown(name, cell) for cell in cells)])
+    header = ["ceiling", "limit", *([] if this_run is None else ["this run"]), "used", "held", "remaining"]
+    debt = ceilings["cost"]["debt"]
+    owed = f"\nDebt: ${debt} of the cost used is past the limit." if debt != "0.00" else ""
+    return table(header, rows, right=header[1:]) + owed
+
+
+def stop_title(stop: dict[str, Any]) -> str:
+    above = f" of {stop['scope']}" if stop["scope"] and "/" not in stop["scope"] else ""
+    return stop["ceiling"] + (f" ({stop['target']})" if stop["target"] else "") + above
+
+
+def unresolved_lines(unresolved: list[dict[str, Any]]) -> list[str]:
+    return [
+        f"Unresolved: {one['tool']} at {one['target']}, with ${one['held']} held. Look at the downstream, then:\n"
+        f"  {one['resolve']}"
+        for one in unresolved
+    ]

@@ -1,0 +1,96 @@
+"""``task create`` and ``task approve``: the two commands that store an approval."""
+
+from argparse import Namespace
+from typing import Any
+
+from skillpurse.cli import ceilings
+from skillpurse.cli.command import command, flag, option
+from skillpurse.cli.output import print_json, say, table
+from skillpurse.cli.task_changes import ONE_OR_MANY, chosen
+from skillpurse.cli.task_reading import TASK
+from skillpurse.errors import UsageError
+from skillpurse.gate import tasks, views
+from skillpurse.gate.approval import Approval, differences, load_approval, make_approval, settings_of
+from skillpurse.gate.refusals import check_task_id
+from skillpurse.ledger.client import Ledger
+from skillpurse.ledger.rules.tasks import Ceilings
+from skillpurse.policy import CEILINGS, Limits
+from skillpurse.policy_file import load_policy
+
+
+@command(
+    TASK,
+    *ceilings.FLAGS,
+    flag("--if-absent", "if the task exists, leave it as it is"),
+    option("--basis", metavar="TASK_GLOB", help="take the ceilings that no flag gives from these tasks' complete runs"),
+)
+def create(args: Namespace) -> int:
+    """Approve a new task: its ceilings, with the policy and pins as they are now. Flags override [limits]."""
+    check_task_id(args.task)
+    flagged, local, ledger = ceilings.from_flags(args), load_policy(), Ledger.open()
+    limits = _as_ceilings(local.policy.limits)
+    if args.basis:
+        from skillpurse.assure.basis import limits_from_basis
+
+        limits |= _as_ceilings(limits_from_basis(ledger.store, ledger.tenant, args.basis))
+    limits |= flagged
+    if "cost" not in limits:
+        raise UsageError("A task needs a cost.", f"Give one:  skillpurse task create {args.task} --cost 0.10")
+    approval = make_approval(local)
+    ledger.close()
+    ledger = Ledger.open(create=True)
+    taken = tasks.create_task(ledger, args.task, limits, approval.digest(), approval.document(), tasks.local_person())
+    if taken is not None and not args.if_absent:
+        raise UsageError(
+            f"The task {taken} already exists.",
+            f"Choose another ID, pass --if-absent, or add to it:  skillpurse task fund {taken} --cost N",
+        )
+    snapshot = tasks.inspect_task(ledger, taken or args.task)
+    view = views.task_view(ledger, snapshot)
+    stored = load_approval(ledger, snapshot.task) if snapshot.task.approval else None
+    if args.json:
+        print_json({**view, "new": taken is None, "approved": settings_of(stored)})
+        return 0
+    say(f"Task {taken} already exists, and is left as it is." if taken else f"Created task {args.task}.")
+    say(f"\n{ceilings.ceilings_table(view['ceilings'])}\n")
+    if lines := settings_of(stored):
+        say(table(["approved", "as"], lines.items()))
+    else:
+        say("Approved with no policy settings, skills or tools.")
+    return 0
+
+
+def _as_ceilings(limits: Limits) -> Ceilings:
+    found: dict[Any, int] = {name: value for name in CEILINGS if (value := getattr(limits, name)) is not None}
+    if limits.seconds is not None:
+        found["seconds"] = round(limits.seconds * 1000)
+    return found
+
+
+@command(*ONE_OR_MANY, flag("--dry-run", "only show the difference"))
+def approve(args: Namespace) -> int:
+    """Give tasks the policy, skill pins and tool files as they are now. New runs use them; ceilings stay."""
+    ledger = Ledger.open()
+    names, approval = chosen(ledger, args), make_approval(load_policy())
+    reports = [_approve(ledger, name, approval, args) for name in names]
+    if args.json:
+        print_json({"dry_run": args.dry_run, "tasks": reports})
+    return 0
+
+
+def _approve(ledger: Ledger, name: str, approval: Approval, args: Namespace) -> dict[str, Any]:
+    task = tasks.inspect_task(ledger, name).task
+    changes = differences(load_approval(ledger, task) if task.approval else None, approval)
+    differs = task.approval != approval.digest()
+    if not args.dry_run:
+        tasks.approve_task(ledger, name, approval.digest(), approval.document(), tasks.local_person())
+    if not args.json:
+        done = "would change" if args.dry_run else "is approved"
+        say(f"Task {name} {done}{':' if changes else '.'}" if differs else f"Task {name} already has this approval.")
+        for change in changes:
+            for sign, value in (("-", change["old"]), ("+", change["new"])):
+                if value is not None:
+                    say(f"  {sign} {change['setting']} = {value}")
+        if any(str(change["setting"]).startswith("limits.") for change in changes):
+            say(f"  [limits] applies only to new tasks. To add to this one:  skillpurse task fund {name} --cost N")
+    return {"task": name, "changed": differs, "changes": changes}

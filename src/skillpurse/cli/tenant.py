@@ -1,0 +1,34 @@
+"""``tenant limit``."""
+
+from argparse import Namespace
+
+from skillpurse.cli.ceilings import dollars
+from skillpurse.cli.command import command, flag, option
+from skillpurse.cli.output import print_json, say
+from skillpurse.cli.task_reading import tenant_line
+from skillpurse.errors import UsageError
+from skillpurse.gate.tasks import local_person
+from skillpurse.gate.views import tenant_view
+from skillpurse.ledger.client import Ledger, new_id
+from skillpurse.ledger.rules.tasks import InspectTenant, LimitTenant
+
+
+@command(
+    option("--cost", metavar="DOLLARS", help="the most that all tasks may spend together"),
+    option("--per", choices=("day", "month"), help="start afresh each UTC day or month"),
+    flag("--remove", "lift the limit"),
+)
+def limit(args: Namespace) -> int:
+    """Set the cost limit above all of this tenant's tasks, or with no flags show it. Earlier spend counts."""
+    if (args.per and args.cost is None) or (args.remove and args.cost is not None):
+        raise UsageError("These flags don't go together.", "Give --cost N [--per day|month], or --remove.")
+    cost = None if args.cost is None else dollars(args.cost)
+    ledger = Ledger.open(create=cost is not None)
+    if cost is not None or args.remove:
+        ledger.apply(LimitTenant(id=new_id(), by=local_person(), cost=cost, per=args.per))
+    view = tenant_view(ledger.apply(InspectTenant()))
+    if args.json:
+        print_json(view)
+    else:
+        say(tenant_line(view))
+    return 0
