@@ -1,1 +1,1 @@
-"""The gate's HTTP face: the model dialects, the host tools and MCP."""
+"""The gate's HTTP face: the providers' own routes, metered, and the host's tools."""

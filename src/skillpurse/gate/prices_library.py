@@ -1,0 +1,128 @@
+"""genai-prices' data as exact rates. Importing this is slow, so only a model that the policy doesn't price does."""
+
+import math
+import re
+from collections.abc import Iterator
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from fractions import Fraction
+
+import genai_prices
+from genai_prices import types
+from genai_prices.data import providers
+
+from skillpurse.money import DOLLAR
+
+# The library's key: our unit, and how many of its quantities make a million.
+_UNITS = {
+    "input_mtok": ("input", 1),
+    "cache_read_mtok": ("cache_read", 1),
+    "cache_write_mtok": ("cache_write", 1),
+    "cache_write_1h_mtok": ("cache_write_1h", 1),
+    "input_audio_mtok": ("input_audio", 1),
+    "input_image_mtok": ("input_image", 1),
+    "input_video_mtok": ("input_video", 1),
+    "cache_audio_read_mtok": ("cache_audio_read", 1),
+    "cache_image_read_mtok": ("cache_image_read", 1),
+    "output_mtok": ("output", 1),
+    "output_audio_mtok": ("output_audio", 1),
+    "output_image_mtok": ("output_image", 1),
+    "output_video_mtok": ("output_video", 1),
+    "output_reasoning_mtok": ("reasoning", 1),
+    "web_searches_kcount": ("web_search", 1000),
+    "storage_searches_kcount": ("file_search", 1000),
+    "requests_kcount": ("request", 1000),
+}
+# What may follow a known name and leave it the same model: a date, a revision or a release stage.
+_SAME_MODEL = re.compile(r"(?:[-@:]?(?:latest|v\d(?::\d)?|\d{2,8}+)(?![^-@:]))*+(?:-?(?:preview|exp)(?:-[\w-]*)?)?")
+_MAKERS = ("openai", "anthropic", "google")
+# Anthropic's surcharge for inference in the US only, which the library leaves out.
+_US_ONLY = Fraction(11, 10)
+
+
+class Listing:
+    """One model at one provider."""
+
+    def __init__(self, model: types.ModelInfo) -> None:
+        self._model = model
+        longest = self.tiers((), datetime.now(UTC).timestamp())[-1][0]
+        # A tier that starts where the window ends shows that the listed window can be widened.
+        self.context = model.context_window if (model.context_window or 0) > longest else None
+
+    def tiers(self, variant: tuple[str, ...], now: float) -> list[tuple[int, dict[str, int]]]:
+        asked = dict(pair.split("=", 1) for pair in variant)
+        factor = _US_ONLY if asked.get("inference_geo") == "us" else 1
+        prices = _prices(self._model, now, asked)
+        starts = {tier.start for price in prices.values() for tier in getattr(price, "tiers", ())}
+        tiers = []
+        for start in sorted(starts | {0}):
+            rates = {}
+            for key, price in prices.items():
+                unit, scale = _UNITS.get(key, (None, 0))
+                if unit:
+                    rates[unit] = math.ceil(Fraction(_above(price, start)) * DOLLAR * (scale if scale > 1 else factor))
+            tiers.append((start, rates))
+        return tiers
+
+
+def find_listing(name: str, url: str) -> Listing | None:
+    """None for a model that is unknown, or is billed by something that no reply counts, such as hours or pages."""
+    for provider, reference in _places(name.lower(), url):
+        model = provider.find_model(reference, all_providers=providers)
+        if model and _names(model.match, reference):
+            metered = _prices(model, datetime.now(UTC).timestamp(), {}).keys() <= _UNITS.keys()
+            return Listing(model) if metered else None
+    return None
+
+
+def version() -> str:
+    return genai_prices.__version__
+
+
+def last_change() -> tuple[date, int]:
+    """The latest day, up to today, on which a listed price took effect, and the days since."""
+    today = datetime.now(UTC).date()
+    days = (
+        price.constraint.start_date
+        for provider in providers
+        for model in provider.models
+        for price in (model.prices if isinstance(model.prices, list) else ())
+        if isinstance(price.constraint, types.StartDateConstraint)
+    )
+    latest = max((day for day in days if day <= today), default=today)
+    return latest, (today - latest).days
+
+
+def _places(name: str, url: str) -> Iterator[tuple[types.Provider, str]]:
+    """Where to look: at the host that serves the call if it is a known one, and else at the model's maker."""
+    hosts = [provider for provider in providers if re.match(provider.api_pattern, url)]
+    if hosts:
+        yield from ((host, name.removeprefix("models/")) for host in hosts)
+        return
+    prefix, _, rest = name.partition("/")
+    yield from ((provider, rest) for provider in providers if rest and provider.id == prefix)
+    yield from ((maker, name) for maker in providers if maker.model_match and maker.model_match.is_match(name))
+    yield from ((maker, name) for maker in providers if maker.id in _MAKERS)
+
+
+def _names(clause: types.MatchLogic, name: str) -> bool:
+    """The library matches by prefix, which would price a misspelt name or a new model like an old one."""
+    match clause:
+        case types.ClauseOr():
+            return any(_names(part, name) for part in clause.or_)
+        case types.ClauseStartsWith(starts_with=known) | types.ClauseContains(contains=known):
+            rest = name.partition(known.lower())[2]
+            return clause.is_match(name) and (name.startswith("ft:") or _SAME_MODEL.fullmatch(rest) is not None)
+        case _:
+            return clause.is_match(name) or clause.is_match(re.sub(r"(20\d\d)(\d\d)(\d\d)$", r"\1-\2-\3", name))
+
+
+def _prices(model: types.ModelInfo, now: float, asked: dict[str, str]) -> dict[str, Decimal | types.TieredPrices]:
+    prices = vars(model.get_prices(datetime.fromtimestamp(now, UTC), asked))
+    return {key: price for key, price in prices.items() if price is not None and not key.startswith("_")}
+
+
+def _above(price: Decimal | types.TieredPrices, start: int) -> Decimal:
+    if isinstance(price, Decimal):
+        return price
+    return next((tier.price for tier in reversed(price.tiers) if tier.start <= start), price.base)

@@ -1,0 +1,193 @@
+"""The gateway as an ASGI app: it checks the token, picks the route, and words every refusal."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from skillpurse.errors import SkillpurseError
+from skillpurse.gateway import wire
+from skillpurse.gateway.caller import Caller
+from skillpurse.gateway.client import JSON_TYPE, Client, Receive, Scope, Send
+from skillpurse.gateway.dialect import Dialect, model_of
+from skillpurse.gateway.refusals import Refusal, from_error
+from skillpurse.gateway.relay import Relay, read_error, read_request
+from skillpurse.gateway.routes import Route, find_route, guess_dialect
+
+if TYPE_CHECKING:
+    from skillpurse.gateway.connections import Connections
+
+__all__ = ["Caller", "Gateway"]
+
+# How long an abandoned call gets to write its charge.
+_SETTLE_SECONDS = 5
+
+
+class Gateway:
+    """``resolve`` finds a token's caller. The patience is the longest that a provider or a client may stay silent."""
+
+    def __init__(
+        self,
+        resolve: Callable[[str], Awaitable[Caller | None]],
+        *,
+        provider_patience: float = 900,
+        client_patience: float = 60,
+    ) -> None:
+        self._resolve = resolve
+        self._provider_patience, self._client_patience = provider_patience, client_patience
+        self._connections: Connections | None = None
+        # Each call in flight has a future that is done when it has ended. A tool call has no relay.
+        self._flights: dict[asyncio.Future[None], tuple[Caller, Relay | None]] = {}
+        self._closed = False
+
+    @staticmethod
+    def serves(path: str) -> bool:
+        return _is_tools(path) or _is_mcp(path) or find_route(path, {}) is not None
+
+    async def drain(self, caller: Caller | None, seconds: float) -> None:
+        """Let a caller's calls (or all) settle, and after ``seconds`` charge those still in flight their holds."""
+        flights = {ended: relay for ended, (owner, relay) in self._flights.items() if caller in (None, owner)}
+        if not flights:
+            return
+        try:
+            await asyncio.wait(flights, timeout=seconds)
+        finally:
+            relays = {ended: relay for ended, relay in flights.items() if relay and not ended.done()}
+            for relay in relays.values():
+                relay.abandon()
+        if relays:
+            await asyncio.wait(relays, timeout=_SETTLE_SECONDS)
+
+    async def close(self, seconds: float = 5) -> None:
+        self._closed = True
+        await self.drain(None, seconds)
+        if self._connections:
+            await self._connections.close()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            return await _refuse_websocket(scope, send)
+        if scope["type"] != "http":
+            return None
+        client = Client(scope, receive, send, self._client_patience)
+        path = scope["path"]
+        route = find_route(path, client.headers)
+        try:
+            if client.headers.get(b"upgrade", b"").lower() == b"websocket":
+                raise _no_websocket()
+            caller = await self._identify(client)
+            if route:
+                _expect(scope, route.method)
+                await (self._relay if route.metered else self._pass_on)(client, caller, route)
+            elif not (_is_tools(path) or _is_mcp(path)):
+                raise Refusal(404, "unmetered", "skillpurse can't meter this route, so it doesn't pass it on.")
+            elif not caller.tools:
+                raise Refusal(403, "denied", "This key may call models, and no tools.")
+            elif _is_tools(path):
+                await self._serve_tools(client, caller, scope)
+            elif caller.mcp:
+                await caller.mcp(scope, receive, send)
+            else:
+                raise Refusal(404, "not_found", "This run serves no MCP.")
+        except (Refusal, SkillpurseError) as error:
+            refusal = error if isinstance(error, Refusal) else from_error(error, in_full=_is_tools(path))
+            await _refuse(client, route.dialect if route else guess_dialect(path, client.headers), refusal)
+        return None
+
+    async def _identify(self, client: Client) -> Caller:
+        if self._closed:
+            raise Refusal(503, "authority_unavailable", "skillpurse is shutting down.", retry=True)
+        for token in client.tokens():
+            if caller := await self._resolve(token):
+                client.token = token
+                return caller
+        raise Refusal(401, "invalid_token", "The token is missing, wrong or from a run that has ended.")
+
+    def _pool(self) -> "Connections":
+        if self._connections is None:
+            from skillpurse.gateway.connections import Connections
+
+            self._connections = Connections(self._provider_patience)
+        return self._connections
+
+    async def _fly(self, caller: Caller, relay: Relay | None, work: Awaitable[None]) -> None:
+        ended = asyncio.get_running_loop().create_future()
+        self._flights[ended] = caller, relay
+        try:
+            await work
+        finally:
+            del self._flights[ended]
+            ended.set_result(None)
+
+    async def _relay(self, client: Client, caller: Caller, route: Route) -> None:
+        relay = Relay(client, caller, route, self._pool())
+        await self._fly(caller, relay, relay.run())
+
+    async def _pass_on(self, client: Client, caller: Caller, route: Route) -> None:
+        """Counting tokens and listing models are free."""
+        caller.gate.check()
+        body, model = None, route.model
+        if route.method == "POST":
+            request = await read_request(client)
+            body, model = wire.encode(request), model or model_of(request)
+        api = route.dialect.api
+        upstream = caller.upstreams.choose(api, model) if model else caller.upstreams.lister(api)
+        headers = upstream.request_headers(client.headers, client.token)
+        answer = await self._pool().send(upstream, upstream.url(route.path, client.query), headers, body)
+        try:
+            failed = answer.status >= 300
+            reply = await read_error(answer, upstream) if failed else upstream.hide_key(await answer.read_all())
+        finally:
+            answer.close()
+        await client.reply(answer.status, upstream.reply_headers(answer.headers), reply)
+
+    async def _serve_tools(self, client: Client, caller: Caller, scope: Scope) -> None:
+        name = scope["path"].removeprefix("/tools").removeprefix("/")
+        _expect(scope, "POST" if name else "GET")
+        tools = caller.gate.tools()
+        if not name:
+            rows = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in tools]
+            await client.reply(200, [JSON_TYPE], wire.encode({"tools": rows}))
+        elif name not in (tool.name for tool in tools):
+            raise Refusal(404, "unknown_tool", "The task's policy has no such tool. GET /tools lists those it has.")
+        else:
+            await self._fly(caller, None, _call_tool(client, caller, name))
+
+
+async def _call_tool(client: Client, caller: Caller, name: str) -> None:
+    body = await client.body()
+    receipt = await caller.gate.call(name, wire.parse_request(body) if body.strip() else {})
+    await client.reply(200, [JSON_TYPE], wire.encode({"receipt": receipt.value, "replayed": receipt.replayed}))
+
+
+def _is_tools(path: str) -> bool:
+    return path == "/tools" or path.startswith("/tools/")
+
+
+def _is_mcp(path: str) -> bool:
+    return path in ("/mcp", "/mcp/")
+
+
+def _expect(scope: Scope, method: str) -> None:
+    if scope["method"] != method:
+        raise Refusal(405, "method_not_allowed", f"This route takes {method} only.")
+
+
+async def _refuse(client: Client, dialect: Dialect, refusal: Refusal) -> None:
+    if client.started:
+        await client.write(dialect.error_event(refusal), more=False)
+    else:
+        await client.reply(refusal.status, [JSON_TYPE, *refusal.headers], wire.encode(dialect.error_body(refusal)))
+
+
+def _no_websocket() -> Refusal:
+    """On this status, Codex falls back to plain HTTP at once."""
+    return Refusal(426, "upgrade_refused", "skillpurse doesn't meter WebSockets. Use plain HTTP.")
+
+
+async def _refuse_websocket(scope: Scope, send: Send) -> None:
+    if "websocket.http.response" not in scope.get("extensions", {}):
+        await send({"type": "websocket.close"})
+        return
+    refusal = _no_websocket()
+    await send({"type": "websocket.http.response.start", "status": refusal.status, "headers": [JSON_TYPE]})
+    await send({"type": "websocket.http.response.body", "body": wire.encode({"error": refusal.error})})

@@ -1,0 +1,157 @@
+"""What the relay needs to know of a wire dialect, and the checks that the dialects share."""
+
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
+
+from skillpurse.gateway.refusals import Refusal, invalid
+from skillpurse.gateway.wire import Json, text
+
+Api = Literal["openai", "anthropic", "google"]
+Usage = dict[str, int]
+
+# The limit that a request gets on provider-side tool calls, if it has none.
+HOSTED_CALLS = 3
+_LARGEST_COUNT = 10**10
+
+
+class Attachment(NamedTuple):
+    """Input whose tokens its bytes don't bound."""
+
+    tokens: int | None = None  # its worst case; None for the model's whole window
+    size: int = 0  # the bytes of the request that it stands for
+    stored: str = ""  # the id of something that the provider keeps, which it may have counted for us before
+    unit: str = "input"
+
+
+class Ask(Struct):
+    """What a request asks for."""
+
+    model: str
+    turns: list[Any]  # the conversation
+    setting: Json  # the rest of what the model reads: tools, system prompt, unknown fields
+    framing: int  # the tokens that the provider adds unseen
+    stream: bool = False
+    limit: int | None = None
+    choices: int = 1
+    least: int = 256
+    attachments: list[Attachment] = []  # those outside the turns
+    input_units: tuple[str, ...] = ("input", "cache_read", "cache_write")
+    output_units: tuple[str, ...] = ("output", "reasoning")
+    variant: tuple[str, ...] = ()
+    more_output: int = 0  # tokens billed as output that the limit doesn't cover
+    rereads: int = 0  # how often the provider may run the model again on the same input
+    added_tokens: int | None = 0  # the most that a provider-side tool adds each time; None for the whole window
+    fees: Usage = {}  # the most searches that it may make
+
+
+class Pieces(list[str]):
+    """A tool call's arguments, as a stream brings them."""
+
+
+class Reading(Struct):
+    """What a reply has said so far."""
+
+    hide_usage: bool = False  # the client didn't ask for the usage that the gateway did
+    counts: Json = {}  # the usage, in the provider's own fields
+    counted: bool = False  # and no more will be added to it
+    fees: Usage = {}
+    variant: tuple[str, ...] | None = None
+    calls: dict[object, tuple[str, Any]] = {}  # each tool call's name and arguments
+    latest: dict[object, tuple[str, int]] = {}  # the call that a piece at each place in a stream belongs to
+    stored: list[str] = []  # ids by which a later request may refer to parts of the output
+    id: str = ""
+    output: bool = False
+    cut: bool = False
+    error: bool = False
+    finished: bool = False  # the model has said all
+    ended: bool = False  # and the stream's last event has come
+
+
+class Flow(Enum):
+    """What becomes of a stream's event."""
+
+    PASS = "passes at once, unless an earlier one waits"
+    EDITED = "passes as the reader left it"
+    WAIT = "waits until the call has settled and its tool calls are admitted"
+    DROP = "never reaches the client"
+
+
+class Dialect(NamedTuple):
+    api: Api
+    # Reads a request, and caps in it what has no cap but the output. Raises Refusal.
+    ask: Callable[[Json, str], Ask]
+    attachments: Callable[[Any, str], Iterator[Attachment]]
+    limit_output: Callable[[Json, int], None]
+    read_reply: Callable[[Reading, Any], None]
+    read_event: Callable[[Reading, Json], Flow]
+    # Raises ValueError on counts that can't be true.
+    usage: Callable[[Json], Usage]
+    error_body: Callable[[Refusal], Json]
+    error_event: Callable[[Refusal], bytes]
+    # The path and body that ask the provider to count a request, and the field of its answer.
+    count_request: Callable[[Json, Ask, str], tuple[str, Json, str] | None]
+    # Sent while tool calls wait, so that the client doesn't think the stream dead.
+    keepalive: bytes = b": waiting\n\n"
+    ends_with_done: bool = False
+    # Makes the provider report usage, and says whether the client had left that out.
+    demand_usage: Callable[[Json], bool] = lambda request: False
+
+
+def model_of(request: Json) -> str:
+    model = request.get("model")
+    if not isinstance(model, str) or not 0 < len(model) <= 512:
+        raise invalid("The request must name its model, as text of a sensible length.")
+    return model
+
+
+def setting_of(request: Json, others: frozenset[str]) -> Json:
+    """The request without its turns and the fields that the model doesn't read."""
+    return {key: value for key, value in request.items() if key not in others}
+
+
+def check_spelling(request: Json, fields: frozenset[str]) -> None:
+    """Some servers read field names in any letter case, and would obey one that the gateway had not seen."""
+    for key in request:
+        if key not in fields and key.casefold() in fields:
+            raise invalid(f"Write the field {key.casefold()} in lower case.")
+
+
+def whole(value: object, field: str, least: int = 1) -> int | None:
+    """A request's count, or None if it has none."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if value is None or (type(value) is int and value >= least):
+        return value and min(value, _LARGEST_COUNT)
+    raise invalid(f"{field} must be a positive whole number.")
+
+
+def tally(counts: Json, field: str, *, needed: bool = False) -> int:
+    """A reply's count."""
+    value = counts.get(field)
+    if value is None and not needed:
+        return 0
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < _LARGEST_COUNT or value % 1:
+        raise ValueError(field)
+    return int(value)
+
+
+def divide(total: int, rest: str, parts: Iterable[tuple[str, int]]) -> Usage:
+    """Share out a count that includes others, so that each token is billed once."""
+    usage = {}
+    for unit, count in parts:
+        if taken := min(count, total):
+            usage[unit] = taken
+            total -= taken
+    return {rest: total, **usage}
+
+
+def variant_of(fields: Json, *names: str) -> tuple[str, ...]:
+    """The settings that choose between a model's prices."""
+    return tuple(f"{name}={fields[name][:40].lower()}" for name in names if text(fields.get(name)))
+
+
+def turns_of(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]

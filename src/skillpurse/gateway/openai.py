@@ -1,0 +1,45 @@
+"""What OpenAI's three dialects share: images, usage and errors."""
+
+import re
+
+from skillpurse.gateway.dialect import Attachment, Usage, divide, tally
+from skillpurse.gateway.refusals import Refusal
+from skillpurse.gateway.wire import Json, mapping, text
+
+# A chat template's own words, such as a default system prompt; and its words on how to call tools.
+FRAMING = 128
+TOOL_FRAMING = 512
+# Web search works within a context of this size, whatever the model's own.
+SEARCH_TOKENS = 128_000
+
+
+def image(url: object, detail: object, model: str) -> Attachment:
+    """gpt-4o-mini counts 2,833 tokens and 5,667 for each of eight tiles. Others count patches, times at most 2.46."""
+    patches = 1536 if detail == "low" else 2500 if detail == "high" else 10_000
+    tokens = 48_169 if "4o-mini" in model else patches * 5 // 2
+    return Attachment(tokens, len(text(url)), unit="input_image")
+
+
+def is_openais(model: str) -> bool:
+    return re.match(r"(openai/|ft:)?(gpt-(?!oss)|o\d|chatgpt|codex)", model) is not None
+
+
+def usage(counts: Json, input_name: str, output_name: str) -> Usage:
+    read, wrote = tally(counts, input_name, needed=True), tally(counts, output_name, needed=True)
+    # xAI and Gemini leave reasoning out of the output count, but not out of the total.
+    wrote = max(wrote, tally(counts, "total_tokens") - read)
+    inputs, outputs = mapping(counts.get(f"{input_name}_details")), mapping(counts.get(f"{output_name}_details"))
+    parts = (
+        ("input_audio", tally(inputs, "audio_tokens")),
+        ("cache_write", tally(inputs, "cache_write_tokens")),
+        ("cache_read", tally(inputs, "cached_tokens") or tally(counts, "prompt_cache_hit_tokens")),
+        ("input_image", tally(inputs, "image_tokens")),
+    )
+    used = divide(read, "input", parts) | divide(wrote, "output", [("output_audio", tally(outputs, "audio_tokens"))])
+    if reasoning := min(tally(outputs, "reasoning_tokens"), used["output"]):
+        used["reasoning"] = reasoning
+    return used
+
+
+def error_body(refusal: Refusal) -> Json:
+    return {"error": refusal.error | {"param": None}}

@@ -1,0 +1,89 @@
+"""Why the gateway said no, worded so that clients stop.
+
+Some clients retry or sleep on any digits in a message that look like a status, so a model route's messages hold no
+figures and no names from outside. The full reason travels in a header.
+"""
+
+from typing import Any
+from urllib.parse import quote
+
+from skillpurse import errors
+from skillpurse.policy import CEILINGS
+from skillpurse.text import shorten
+
+_KINDS = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+}
+_HELD = {
+    "unpriced_model": (402, "This model has no price, so skillpurse did not call it. Add one to the task's policy."),
+    "denied": (403, "The task's policy or the key's role forbids this, so skillpurse refused it."),
+    "unresolved": (409, "The outcome of an earlier action is unknown. A person must reconcile it."),
+    "paused": (402, "The task is paused or closed, so skillpurse admits no more calls."),
+}
+_PLAIN = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
+
+
+class Refusal(Exception):
+    """An answer of the gateway's own. ``retry`` leaves it to the client whether to ask again."""
+
+    def __init__(
+        self, status: int, code: str, message: str, *, details: dict[str, str] | None = None, retry: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.details = details or {}
+        self.retry = retry
+
+    @property
+    def error(self) -> dict[str, Any]:
+        kind = _KINDS.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
+        return {"type": kind, "code": self.code, "message": self.message}
+
+    @property
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        headers = [] if self.retry else [(b"x-should-retry", b"false")]
+        for name, text in self.details.items():
+            value = quote(shorten(" ".join(text.split()), 600), safe=_PLAIN, errors="replace")
+            headers.append((f"x-skillpurse-{name}".encode(), value.encode()))
+        return headers
+
+
+def invalid(message: str) -> Refusal:
+    return Refusal(400, "invalid_request", message)
+
+
+def unmetered(what: str, fix: str = "Leave it out of the request.") -> Refusal:
+    return Refusal(400, "unmetered", f"skillpurse can't bound the cost of {what}, so the call was not sent. {fix}")
+
+
+def provider_failed(what: str, cause: str = "") -> Refusal:
+    return Refusal(502, "provider_failed", what, details={"reason": cause} if cause else None, retry=True)
+
+
+def from_error(error: errors.SkillpurseError, *, in_full: bool = False) -> Refusal:
+    """``in_full`` puts the error's own words in the message, for routes that no model SDK reads."""
+    details = {"reason": str(error)}
+    match error:
+        case errors.CeilingReached():
+            details["ceiling"] = error.ceiling
+            which = f"{error.ceiling} ceiling" if error.ceiling in CEILINGS else "ceiling"
+            status, code = 402, "budget_exceeded"
+            message = f"The task reached its {which}, so skillpurse admits no more calls. The work is incomplete."
+        case errors.Held():
+            code = error.held_by
+            status, message = _HELD.get(code, (402, "The run is held until a person looks at it."))
+        case errors.Unavailable():
+            status, code, message = 503, "authority_unavailable", "skillpurse can't reach its ledger, so it refused."
+        case errors.UsageError():
+            status, code, message = 400, "invalid_request", "skillpurse refused this call. A header gives the reason."
+        case errors.ToolFailed() | errors.NotPerformed():
+            status, code, message = 502, "tool_failed", "The tool failed."
+        case _:
+            status, code, message = 402, "run_stopped", "The run has stopped, so skillpurse admits no more calls."
+    return Refusal(status, code, str(error) if in_full else message, details=details)

@@ -1,0 +1,129 @@
+"""JSON and server-sent events from outside, within stated limits."""
+
+import gc
+import json
+import re
+from typing import Any
+
+import msgspec
+
+from skillpurse.gateway.refusals import Refusal, invalid, provider_failed
+
+MAX_REQUEST_BYTES = 32 * 2**20
+MAX_REPLY_BYTES = 128 * 2**20  # a full batch of embeddings is this large
+MAX_EVENT_BYTES = 32 * 2**20
+MAX_DEPTH = 200
+MAX_VALUES = 1_000_000
+
+Json = dict[str, Any]
+
+encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+_ESCAPE = re.compile(rb"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
+_EVENT_END = re.compile(rb"\n\r?\n|\r\r")
+
+
+def parse_request(data: bytes) -> Any:
+    """The provider gets this value encoded afresh, never the bytes, so both read one request whatever it repeats."""
+    # A small text can stand for a great many objects. Every value follows one of these marks.
+    if len(data) > MAX_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise Refusal(413, "request_too_large", "The request has more than a million JSON values. Send less.")
+    try:
+        try:
+            value = _decode(data)
+        except msgspec.DecodeError:
+            value = _decode(_mended(data))
+    except (msgspec.DecodeError, UnicodeError) as error:
+        refusal = invalid("The request's body is not valid JSON in Unicode.")
+        refusal.details["reason"] = str(error)
+        raise refusal from None
+    except RecursionError:
+        value = _TOO_DEEP
+    if value is _TOO_DEEP or _too_deep(value):
+        raise invalid("The request's JSON is nested more than two hundred levels deep. Flatten it.")
+    return value
+
+
+def parse_reply(data: bytes) -> Any:
+    """None if it is no JSON. This reads whatever a client's parser would, so that no tool call goes unseen."""
+    try:
+        return _decode(data)
+    except (ValueError, RecursionError):
+        try:
+            return json.loads(_mended(data).decode(errors="replace"))
+        except (ValueError, RecursionError):
+            return None
+
+
+def parse_arguments(arguments: object) -> object:
+    """A tool call's arguments: their value if they are JSON of a sane depth, and else their text."""
+    if isinstance(arguments, str):
+        value = parse_reply(arguments.encode()) if arguments.strip() else {}
+        return arguments if value is None or _too_deep(value) else value
+    return "(nested too deeply)" if _too_deep(arguments) else arguments
+
+
+_TOO_DEEP = object()
+
+
+def _too_deep(value: object) -> bool:
+    # get_referents lists the members of a whole level of lists and dicts at C speed.
+    level = [value]
+    depth = 0
+    while depth <= MAX_DEPTH and (level := gc.get_referents(*level)):
+        depth += 1
+    return depth > MAX_DEPTH
+
+
+def _mended(data: bytes) -> bytes:
+    """JavaScript cuts strings inside surrogate pairs and sends the halves. They become U+FFFD."""
+    return _ESCAPE.sub(lambda match: match[1] or rb"\ufffd", data.removeprefix(b"\xef\xbb\xbf"))
+
+
+def mapping(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def objects(value: object) -> list[Json]:
+    """The objects in a list. Gemini takes one object for a list of one."""
+    if isinstance(value, list):
+        return [item for item in value if isinstance(item, dict)]
+    return [value] if isinstance(value, dict) else []
+
+
+def text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+class EventSplitter:
+    """Cuts a stream into whole events, each with its closing blank line, wherever its chunks were cut."""
+
+    def __init__(self) -> None:
+        self._rest = bytearray()
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """An empty chunk ends the stream, and gives what is left of it."""
+        rest, start, events = self._rest, 0, []
+        searched = max(len(rest) - 2, 0)
+        rest += chunk
+        while end := _EVENT_END.search(rest, max(start, searched)):
+            events.append(bytes(rest[start : end.end()]))
+            start = end.end()
+        del rest[:start]
+        if len(rest) > MAX_EVENT_BYTES:
+            raise provider_failed("The provider sent a stream event that is too large.")
+        return events if chunk or not rest else [bytes(rest)]
+
+
+def event_data(event: bytes) -> bytes:
+    if event.startswith(b"data:") and event.count(b"\n") == 2 and event.endswith(b"\n\n"):
+        return event[5:].strip()
+    event = event.removeprefix(b"\xef\xbb\xbf").strip()
+    # Gemini sends an error as bare JSON in the middle of a stream.
+    if event.startswith(b"{"):
+        return event
+    return b"\n".join(line[5:].strip() for line in event.splitlines() if line.startswith(b"data:"))
+
+
+def event(data: Json, name: str = "") -> bytes:
+    return (b"event: %s\n" % name.encode() if name else b"") + b"data: " + encode(data) + b"\n\n"
