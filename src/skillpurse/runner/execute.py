@@ -1,0 +1,88 @@
+"""``exec``: run any program as a task's agent, and end it when the run stops or the user interrupts."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from skillpurse.errors import CeilingReached
+from skillpurse.gate.processes import Tree
+from skillpurse.runner.process import exit_code, find_program, on_terminal, terminate
+from skillpurse.runner.process_setup import launch_in_run
+from skillpurse.runner.sandbox import backend
+
+if TYPE_CHECKING:
+    from skillpurse.runner.session import Session
+
+STOP_SECONDS = 3.0
+INTERRUPT_SECONDS = 2.0
+INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+def preflight(command: Sequence[str], sandboxed: bool) -> None:
+    """The checks that need no run."""
+    find_program(command, Path.cwd())
+    if sandboxed:
+        backend(Path.cwd())
+
+
+async def execute(session: "Session", command: Sequence[str], *, sandboxed: bool) -> int:
+    """Run the agent until nothing of its tree is left. Returns its exit code, or 128 + N for a signal."""
+    terminal = on_terminal()
+    with _interrupts(session) as signals:
+        async with launch_in_run(session, command, sandboxed=sandboxed, terminal=terminal) as tree:
+            enders = [
+                asyncio.create_task(_end_when_stopped(session, tree)),
+                asyncio.create_task(_end_when_interrupted(signals, tree, terminal)),
+            ]
+            try:
+                return await exit_code(tree)
+            finally:
+                for ender in enders:
+                    ender.cancel()
+
+
+async def _end_when_stopped(session: "Session", tree: Tree) -> None:
+    error = await session.stopped()
+    out_of_time = isinstance(error, CeilingReached) and error.ceiling == "seconds"
+    if out_of_time or not await tree.ends_within(STOP_SECONDS):
+        await terminate(tree)
+
+
+async def _end_when_interrupted(signals: asyncio.Queue[int], tree: Tree, terminal: bool) -> None:
+    number = await signals.get()
+    # The terminal has already sent Ctrl-C to the agent, and many agents read a second one as "don't clean up".
+    if not (terminal and number in (signal.SIGINT, signal.SIGQUIT) and _in_foreground()):
+        tree.signal(number, whole_tree=number == signal.SIGTERM)
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(signals.get(), INTERRUPT_SECONDS)
+    await terminate(tree)
+
+
+def _in_foreground() -> bool:
+    for descriptor in (0, 1, 2):
+        with contextlib.suppress(OSError):
+            return os.tcgetpgrp(descriptor) == os.getpgrp()
+    return False
+
+
+@contextlib.contextmanager
+def _interrupts(session: "Session") -> Iterator[asyncio.Queue[int]]:
+    loop = asyncio.get_running_loop()
+    signals: asyncio.Queue[int] = asyncio.Queue()
+
+    def receive(number: int, _: object) -> None:
+        session.interrupted = True
+        loop.call_soon_threadsafe(signals.put_nowait, number)
+
+    # Under nohup, SIGHUP must stay ignored.
+    wanted = [number for number in INTERRUPTS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, receive) for number in wanted}
+    try:
+        yield signals
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
