@@ -55,7 +55,7 @@ async def launch_in_run(
         },
     )
     if sandboxed or setup.env:
-        _furnish(home, setup.files, session.skills_folder)
+        profiles.furnish(home, setup.files, session.skills_folder)
     wanted = session.policy.sandbox.env if sandboxed else os.environ
     env = {name: os.environ[name] for name in wanted if name in os.environ and name not in session.secret_names}
     note_uncovered(session, sandboxed=sandboxed)
@@ -71,18 +71,6 @@ async def launch_in_run(
         uncovered=session.uncovered,
     ) as tree:
         yield tree
-
-
-def _furnish(home: Path, files: dict[str, str], skills: Path) -> None:
-    # Once only: afterwards the agent may have put links there, and the host must not write through them.
-    if home.exists():
-        return
-    for name in (*files, *profiles.skill_folders()):
-        (home / name).parent.mkdir(parents=True, exist_ok=True)
-        if name in files:
-            (home / name).write_text(files[name], "utf-8")
-        else:
-            (home / name).symlink_to(skills)
 
 
 async def _confinement(session: "Session", scratch: Path) -> Confinement:

@@ -75,6 +75,20 @@ def set_up(command: Sequence[str], conditions: Collection[str], values: Mapping[
     return setup
 
 
+def furnish(home: Path, files: Mapping[str, str], skills: Path | None = None) -> None:
+    """Make a fresh HOME, with the profiles' files and a link to the verified skills wherever a CLI looks."""
+    # Once only: afterwards the agent may have put links there, and the host must not write through them.
+    if home.exists():
+        return
+    home.mkdir(parents=True)
+    for name in (*files, *(skill_folders() if skills else ())):
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        if name in files:
+            (home / name).write_text(files[name], "utf-8")
+        elif skills:
+            (home / name).symlink_to(skills)
+
+
 def _merged(base: Any, extra: Any) -> Any:
     if isinstance(base, dict) and isinstance(extra, dict):
         return base | {key: _merged(base.get(key), value) for key, value in extra.items()}
