@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from skillpurse.gate.processes import Stream, Tree
 from skillpurse.runner import profiles
 from skillpurse.runner.process import launch
+from skillpurse.runner.profiles.reserved import stand_ins
 from skillpurse.runner.sandbox import GATE_URL, HOME, Confinement
 
 if TYPE_CHECKING:
@@ -43,19 +44,11 @@ async def launch_in_run(
     url = GATE_URL if sandboxed else session.url
     api, _, model = (session.policy.model or "").partition(":")
     holds = {"sandboxed": sandboxed, "tools": session.has_tools, "model": model, api: model}
-    setup = profiles.set_up(
-        command,
-        [condition for condition, value in holds.items() if value],
-        {
-            "url": url,
-            "token": session.token,
-            "home": HOME if sandboxed else str(home),
-            "workspace": os.path.realpath(session.workspace),
-            "model": model,
-        },
-    )
+    values = {"url": url, "token": session.token, "home": HOME if sandboxed else str(home), "model": model}
+    setup = profiles.set_up(command, [condition for condition, value in holds.items() if value], values)
+    files = stand_ins(session.workspace, setup.reserved, sandboxed=sandboxed)
     if sandboxed or setup.env:
-        profiles.furnish(home, setup.files, session.skills_folder)
+        profiles.furnish(home, setup.files, dict.fromkeys(setup.skill_folders, session.skills_folder))
     wanted = session.policy.sandbox.env if sandboxed else os.environ
     env = {name: os.environ[name] for name in wanted if name in os.environ and name not in session.secret_names}
     note_uncovered(session, sandboxed=sandboxed)
@@ -63,7 +56,7 @@ async def launch_in_run(
         setup.command,
         env=env | setup.env | session.variables(url) | dict(extra_env or {}),
         workspace=session.workspace,
-        sandbox=await _confinement(session, scratch) if sandboxed else None,
+        sandbox=await _confinement(session, scratch, files) if sandboxed else None,
         stdin=stdin,
         stdout=output,
         stderr=output,
@@ -73,7 +66,7 @@ async def launch_in_run(
         yield tree
 
 
-async def _confinement(session: "Session", scratch: Path) -> Confinement:
+async def _confinement(session: "Session", scratch: Path, files: dict[str, str]) -> Confinement:
     settings = session.policy.sandbox
     sources = [source.path for source in session.policy.skills.sources if source.path]
     read, write, skill_sources = (
@@ -92,4 +85,5 @@ async def _confinement(session: "Session", scratch: Path) -> Confinement:
         skills=session.skills_folder,
         skill_folders=profiles.skill_folders(),
         skill_sources=skill_sources,
+        stand_ins=files,
     )

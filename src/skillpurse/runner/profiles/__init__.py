@@ -11,16 +11,18 @@ from typing import Any, NamedTuple
 
 from skillpurse.runner.sandbox.installation import INTERPRETER, words_of
 
-# These run the program that a later word names.
+# After these comes the program that is really meant.
 LAUNCHERS = {"env", "timeout", "time", "nice", "nohup", "stdbuf", "npx", "bunx", "pnpm", "npm", "yarn", "exec", "dlx"}
 SEPARATORS = {";", "&&", "||", "|", "&", "("}
-PLACEHOLDER = re.compile(r"\{(url|token|home|workspace|model)\}")
+PLACEHOLDER = re.compile(r"\{(url|token|home|model)\}")
 
 
 class Setup(NamedTuple):
     command: list[str]
     env: dict[str, str]
     files: dict[str, str]  # by their paths in the fresh HOME
+    skill_folders: list[str]  # in the fresh HOME
+    reserved: dict[str, dict[str, Any]]  # for a file of the workspace: each key that would win, and our value for it
 
 
 @functools.cache
@@ -39,7 +41,7 @@ def recognise(command: Sequence[str]) -> list[tuple[dict[str, Any], int]]:
     expects_program = True
     for place, word in enumerate(words_of(command)):
         name = os.path.basename(word)
-        if word in SEPARATORS:
+        if word in SEPARATORS and place > len(command):
             expects_program = True
         elif not expects_program and place != len(command):
             continue
@@ -57,36 +59,46 @@ def _names(profile: dict[str, Any], word: str) -> bool:
     return (
         os.path.basename(word) == profile["program"]
         or package in (word, word.rpartition("@")[0])
-        or (f"/node_modules/{package}/" in word and " " not in os.path.basename(word))
+        or f"/node_modules/{package}/" in f"/{word}"
     )
 
 
 def set_up(command: Sequence[str], conditions: Collection[str], values: Mapping[str, str]) -> Setup:
     """The command, variables and files for the CLIs that ``command`` starts. Any other command is left as it is."""
-    setup = Setup(list(command), {}, {})
+    setup = Setup(list(command), {}, {}, [], {})
     for profile, place in recognise(command):
         for condition, extra in profile.get("when", {}).items():
             if condition in conditions:
                 profile = _merged(profile, extra)
-        if place < len(command):
-            setup.command[place + 1 : place + 1] = _filled(profile.get("arguments", []), values)
+        for subcommand, flag in profile.get("flags", {}).items():
+            if subcommand in setup.command[place:] and flag not in setup.command:
+                setup.command.insert(setup.command.index(subcommand, place) + 1, flag)
         setup.env.update(_texts(profile.get("env", {}), values))
         setup.files.update(_texts(profile.get("files", {}), values))
-    return setup
+        # One only, since a CLI that finds a skill twice warns of a conflict.
+        setup.skill_folders.append(profile["skill_folders"][0])
+        for name, keys in profile.get("reserved", {}).items():
+            setup.reserved[name] = {key: value_at(profile.get("files", {}).get(name), key) for key in keys}
+    return setup._replace(skill_folders=list(dict.fromkeys(setup.skill_folders)) or skill_folders())
 
 
-def furnish(home: Path, files: Mapping[str, str], skills: Path | None = None) -> None:
-    """Make a fresh HOME, with the profiles' files and a link to the verified skills wherever a CLI looks."""
-    # Once only: afterwards the agent may have put links there, and the host must not write through them.
+def furnish(home: Path, files: Mapping[str, str], links: Mapping[str, Path] | None = None) -> None:
+    """Make a fresh HOME, once only: later it may hold an agent's links, which the host must not write through."""
     if home.exists():
         return
     home.mkdir(parents=True)
-    for name in (*files, *(skill_folders() if skills else ())):
+    for name, content in (dict(files) | dict(links or {})).items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
-        if name in files:
-            (home / name).write_text(files[name], "utf-8")
-        elif skills:
-            (home / name).symlink_to(skills)
+        if isinstance(content, Path):
+            (home / name).symlink_to(content)
+        else:
+            (home / name).write_text(content, "utf-8")
+
+
+def value_at(settings: Any, dotted_key: str) -> Any:
+    for key in filter(None, dotted_key.split(".")):
+        settings = settings.get(key) if isinstance(settings, dict) else None
+    return settings
 
 
 def _merged(base: Any, extra: Any) -> Any:
@@ -104,17 +116,22 @@ def _filled(value: Any, values: Mapping[str, str]) -> Any:
 
 
 def _texts(table: dict[str, Any], values: Mapping[str, str]) -> dict[str, str]:
+    return {name: as_text(name, value) for name, value in _filled(table, values).items()}
+
+
+def as_text(name: str, value: Any) -> str:
     """A table stands for its JSON, or for its TOML in a file of that name."""
-    return {
-        name: value if isinstance(value, str) else _toml(value, "\n") if name.endswith(".toml") else json.dumps(value)
-        for name, value in _filled(table, values).items()
-    }
+    return value if isinstance(value, str) else _toml(value, "\n") if name.endswith(".toml") else json.dumps(value)
 
 
 def _toml(table: dict[str, Any], separator: str) -> str:
     def written(value: Any) -> str:
         if isinstance(value, list):
             return f"[{', '.join(map(written, value))}]"
-        return f"{{{_toml(value, ', ')}}}" if isinstance(value, dict) else json.dumps(value, ensure_ascii=False)
+        return (
+            f"{{{_toml(value, ', ')}}}"
+            if isinstance(value, dict)
+            else json.dumps(value, ensure_ascii=False, default=str)
+        )
 
     return separator.join(f"{written(key)} = {written(value)}" for key, value in table.items())

@@ -31,7 +31,7 @@ class Confinement(NamedTuple):
     skills: Path | None = None  # the verified skills; with None, no skill is hidden
     skill_folders: Sequence[str] = ()  # where agents look for skills, relative to HOME and to any project folder
     skill_sources: Sequence[Path] = ()
-    files: Mapping[str, str] = {}  # read-only files to make, by their absolute path inside
+    stand_ins: Mapping[str, str] = {}  # the text to show in place of a file's own
 
 
 class Wrapper(NamedTuple):

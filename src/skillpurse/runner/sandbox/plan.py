@@ -116,6 +116,8 @@ class Plan:
             if real not in granted and not os.path.isdir(real) and self._hide(real):
                 self.guard.keep_links(path)
                 self.guard.note_file(real)
+        for path, text in self.wanted.stand_ins.items():
+            self._hide(os.path.realpath(path), self._file(text, 0o444))
         for path in self.survey.sockets:
             if not within(path, self.workspace):
                 self._hide(path, self._closed)
@@ -193,15 +195,18 @@ class Plan:
         home = Path(self.scratch, "home")
         home.mkdir(exist_ok=True)
         self.view.mounts[HOME] = Mount("write", str(home))
-        # Git must not add an empty stand-in, either.
+        # Git must not add a stand-in, nor trip over a closed file.
         ignored = {
-            re.sub(r"[][*?\\!# ]", r"\\\g<0>", os.path.basename(path)) for path in self._hidden if os.path.isfile(path)
+            re.sub(r"[][*?\\!# ]", r"\\\g<0>", path.removeprefix(top))
+            for top in map(os.path.dirname, self.survey.repositories)
+            for path in self._hidden
+            if within(path, top) and os.path.isfile(path)
         }
         files = system.files() | {
             "/etc/gitconfig": git.user_config(config, "/etc/gitignore"),
             "/etc/gitignore": "".join(f"{name}\n" for name in sorted(ignored)),
         }
-        for path, text in (files | dict(self.wanted.files)).items():
+        for path, text in files.items():
             if not self.view.shows(path):
                 self.view.mounts[path] = Mount("read", self._file(text, 0o444))
         if self.guard.git and self._hidden and self.survey.repositories:

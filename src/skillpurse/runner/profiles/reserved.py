@@ -1,0 +1,52 @@
+"""Some CLIs let a settings file in the workspace outrank everything that a profile can set."""
+
+import json
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from skillpurse.errors import UsageError
+from skillpurse.runner.profiles import as_text, value_at
+from skillpurse.text import decode
+
+STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*")|//[^\n]*|/\*.*?\*/', re.S)
+MOST_BYTES = 1 << 20
+
+
+def stand_ins(workspace: Path, reserved: Mapping[str, Mapping[str, Any]], *, sandboxed: bool) -> dict[str, str]:
+    """Each settings file that sets a reserved key, by its path, and its text without them.
+
+    Only the sandbox can show the agent such a copy. With none, the file is refused.
+    """
+    copies = {}
+    for name, ours in reserved.items():
+        settings = _read(path := workspace / name, workspace)
+        if not (clashes := [key for key, value in ours.items() if value_at(settings, key) not in (None, value)]):
+            continue
+        if not sandboxed:
+            raise UsageError(
+                f"{name} sets {', '.join(clashes)}, which could point the agent away from the gate. Nothing ran.",
+                "Remove that setting; or leave out --no-sandbox, and the agent gets a copy of the file without it.",
+            )
+        for key in clashes:
+            parent, _, last = key.rpartition(".")
+            del value_at(settings, parent)[last]
+        copies[str(path.absolute())] = as_text(name, settings)
+    return copies
+
+
+def _read(path: Path, workspace: Path) -> Any:
+    # A link could lead to any file of the user's, and its copy would then be handed to the agent.
+    if not path.is_file() or not path.resolve().is_relative_to(workspace.resolve()):
+        return None
+    try:
+        with path.open("rb") as file:
+            text = decode(file.read(MOST_BYTES))
+        if path.suffix == ".toml":
+            return tomllib.loads(text)
+        return json.loads(STRING_OR_COMMENT.sub(lambda found: found[1] or "", text))
+    except (OSError, ValueError, RecursionError):
+        # The CLI can't read it either, and says so itself.
+        return None
