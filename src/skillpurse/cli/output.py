@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from typing import TextIO
 
 import msgspec
 
@@ -24,8 +25,8 @@ def as_json(value: object) -> str:
     return json.dumps(msgspec.to_builtins(value), indent=2)
 
 
-def print_json(value: object) -> None:
-    print(as_json(value))
+def print_json(value: object, file: TextIO | None = None) -> None:
+    print(as_json(value), file=file)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, right: Sequence[str] = ()) -> str:

@@ -47,8 +47,16 @@ def make_approval(local: LocalPolicy) -> Approval:
         if commands := [command for command in (tool.command, tool.reconcile) if command]:
             files[f"tools.{name}"] = pin_files(f"[tools.{name}]", commands, tool.files, local.root)
         if tool.parameters:
-            check_schema(name, tool.parameters)
-    return Approval(VERSION, policy, approved_pins(policy.skills, local.root), files)
+            check_schema(f"parameters in [tools.{name}]", tool.parameters)
+    for name, server in policy.mcp.items():
+        if server.command:
+            files[f"mcp.{name}"] = pin_files(f"[mcp.{name}]", [server.command], server.files, local.root)
+    approval = Approval(VERSION, policy, approved_pins(policy.skills, local.root), files)
+    if not policy.mcp:
+        return approval
+    from skillpurse.gate.mcp_tools import offered_now
+
+    return msgspec.structs.replace(approval, mcp_tools=offered_now(policy, files, local.root))
 
 
 def load_approval(ledger: Ledger, task: Account) -> Approval:
@@ -76,8 +84,7 @@ def settings_of(approval: Approval | None) -> dict[str, str]:
     lines |= {f"skill {pin.publisher}/{pin.name}": pin.digest for pin in approval.skills}
     lines |= {f"file {path}": pin for files in approval.files.values() for path, pin in files.digests.items()}
     for server, tools in approval.mcp_tools.items():
-        for tool in tools:
-            lines[f"MCP tool {server}_{tool.name}"] = f"sha256:{digest_of(msgspec.json.encode(tool).decode())}"
+        lines |= _flatten(f"offered.{server}", {tool.name: msgspec.structs.asdict(tool) for tool in tools})
     return lines
 
 
@@ -97,5 +104,5 @@ def _flatten(path: str, value: Any) -> Iterator[tuple[str, str]]:
             yield from _flatten(f"{path}.{name}" if path else name, item)
     elif key in MONEY_KEYS and isinstance(value, int):
         yield path, format_money(value)
-    elif path:
+    elif path and not (key == "name" and path.startswith("offered.")):
         yield path, msgspec.json.format(msgspec.json.encode(value), indent=0).decode()

@@ -1,5 +1,6 @@
 """What callers hand to the gate, and what they get back."""
 
+import re
 from typing import Any
 
 from msgspec import Struct
@@ -44,6 +45,10 @@ class ToolSpec(Struct, frozen=True):
     name: str
     description: str
     parameters: dict[str, Any]
+
+    def hosted_name(self, server: str) -> str:
+        """What an MCP server's tool is called here, within what providers accept as a name."""
+        return re.sub(r"[^A-Za-z0-9_-]", "_", f"{server}_{self.name}")[:64]
 
 
 class Receipt(Struct):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from skillpurse.errors import ToolFailed, UsageError
 from skillpurse.gate.calls import ToolSpec
@@ -19,20 +19,61 @@ NOT_HAPPENED = 75
 MAX_FAILURE_TEXT = 2000
 
 
-class HostTool:
-    """A subclass says how the tool is dispatched."""
+class Workshop(NamedTuple):
+    """Where a tool's commands run: the verified copy of its pinned files."""
 
-    def __init__(self, spec: ToolSpec, settings: Tool) -> None:
+    files: ToolFiles
+    root: Path
+    copy: Path
+    workspace: Path
+
+    def words(self, command: Sequence[str]) -> list[str]:
+        return in_copy(command, self.files, self.root, self.copy)
+
+    def env(self) -> dict[str, str]:
+        return {**os.environ, "SKILLPURSE_WORKSPACE": str(self.workspace)}
+
+
+class HostTool:
+    """A tool that is a command. ``arguments`` is JSON. A failure is "not_happened" only if that is certain."""
+
+    def __init__(self, spec: ToolSpec, settings: Tool, workshop: Workshop) -> None:
         self.spec = spec
         self.settings = settings
+        self._workshop = workshop
 
     async def dispatch(self, arguments: str, key: str, timeout_s: float) -> Outcome:
-        """``arguments`` is JSON. A failure is "not_happened" only if that is certain."""
-        raise NotImplementedError
+        assert self.settings.command is not None
+        return await self._run(self.settings.command, arguments, key, timeout_s, unstarted="not_happened")
 
     async def find(self, arguments: str, key: str) -> Outcome:
-        """Ask the downstream. Called only if the settings have a reconcile command."""
-        raise NotImplementedError
+        assert self.settings.reconcile is not None
+        # A reconcile command that can't start has learnt nothing.
+        return await self._run(self.settings.reconcile, arguments, key, self.settings.timeout, unstarted="unknown")
+
+    async def _run(self, command: Sequence[str], arguments: str, key: str, timeout_s: float, unstarted: Any) -> Outcome:
+        from skillpurse.gate.processes import run_tool
+
+        name = self.spec.name
+        if timeout_s <= 0:
+            return Outcome(unstarted, error=ToolFailed(f"{name} was not started: its deadline had passed."))
+        try:
+            ended = await run_tool(
+                self._workshop.words(command),
+                stdin=arguments.encode(),
+                env={**self._workshop.env(), "SKILLPURSE_OPERATION": key},
+                cwd=self._workshop.copy,
+                timeout=timeout_s,
+                max_output=MAX_RECEIPT_BYTES + 1,
+            )
+        except OSError as error:
+            return Outcome(unstarted, error=ToolFailed(f"{name} could not start {command[0]}: {error.strerror}."))
+        output = ended.stdout.decode(errors="replace")
+        if ended.code == 0:
+            return happened(output)
+        how = "timed out" if ended.timed_out else f"exited with {ended.code}"
+        failure = failed(f"{name} {how}", f"{output.strip()}\n{ended.stderr.decode(errors='replace')}")
+        return Outcome("not_happened" if ended.code == NOT_HAPPENED else "unknown", error=failure)
 
     def check(self, arguments: object) -> dict[str, Any]:
         from jsonschema.exceptions import best_match
@@ -56,19 +97,17 @@ class HostTool:
         return validator_for(self.spec.parameters)(self.spec.parameters, registry=Registry())
 
 
-def check_schema(name: str, schema: Mapping[str, Any]) -> None:
+def check_schema(what: str, schema: Mapping[str, Any]) -> None:
     from jsonschema import SchemaError
     from jsonschema.validators import validator_for
 
     try:
         validator_for(schema).check_schema(dict(schema))
     except SchemaError as error:
-        raise UsageError(
-            f"parameters in [tools.{name}] is not a JSON Schema: {error.message}.", "Correct it."
-        ) from None
+        raise UsageError(f"{what} is not a JSON Schema: {error.message}.", "Correct it.") from None
     for reference in re.findall(r'"\$ref": "([^"]*)"', json.dumps(schema)):
         if not _resolves(schema, reference):
-            raise UsageError(f"parameters in [tools.{name}] refers to {reference}.", "Define it in the same schema.")
+            raise UsageError(f"{what} refers to {reference}.", "Define it in the same schema.")
 
 
 def _resolves(schema: Mapping[str, Any], reference: str) -> bool:
@@ -83,49 +122,17 @@ def _resolves(schema: Mapping[str, Any], reference: str) -> bool:
     return True
 
 
-class CommandTool(HostTool):
-    def __init__(self, spec: ToolSpec, settings: Tool, files: ToolFiles, root: Path, copy: Path, workspace: Path):
-        super().__init__(spec, settings)
-        self._files = files
-        self._root = root
-        self._copy = copy
-        self._workspace = workspace
+def happened(output: str) -> Outcome:
+    data = output.encode(errors="replace")
+    text = without_secrets(data[:MAX_RECEIPT_BYTES].decode(errors="ignore")).rstrip("\r\n")
+    return Outcome(
+        "happened", json.dumps(text + "\n[cut at 1 MiB]" * (len(data) > MAX_RECEIPT_BYTES), ensure_ascii=False)
+    )
 
-    async def dispatch(self, arguments: str, key: str, timeout_s: float) -> Outcome:
-        assert self.settings.command is not None
-        return await self._run(self.settings.command, arguments, key, timeout_s, unstarted="not_happened")
 
-    async def find(self, arguments: str, key: str) -> Outcome:
-        assert self.settings.reconcile is not None
-        # A reconcile command that can't start has learnt nothing.
-        return await self._run(self.settings.reconcile, arguments, key, self.settings.timeout, unstarted="unknown")
-
-    async def _run(self, command: Sequence[str], arguments: str, key: str, timeout_s: float, unstarted: Any) -> Outcome:
-        from skillpurse.gate.processes import run_tool
-
-        name = self.spec.name
-        if timeout_s <= 0:
-            return Outcome(unstarted, error=ToolFailed(f"{name} was not started: its deadline had passed."))
-        env = {**os.environ, "SKILLPURSE_OPERATION": key, "SKILLPURSE_WORKSPACE": str(self._workspace)}
-        try:
-            ended = await run_tool(
-                in_copy(command, self._files, self._root, self._copy),
-                stdin=arguments.encode(),
-                env=env,
-                cwd=self._copy,
-                timeout=timeout_s,
-                max_output=MAX_RECEIPT_BYTES,
-            )
-        except OSError as error:
-            return Outcome(unstarted, error=ToolFailed(f"{name} could not start {command[0]}: {error.strerror}."))
-        output = ended.stdout.decode(errors="replace").rstrip("\r\n")
-        if ended.code == 0:
-            cut = "\n[cut at 1 MiB]" if len(ended.stdout) >= MAX_RECEIPT_BYTES and ended.truncated else ""
-            return Outcome("happened", json.dumps(without_secrets(output) + cut, ensure_ascii=False))
-        said = without_secrets(f"{output}\n{ended.stderr.decode(errors='replace')}").strip()[-MAX_FAILURE_TEXT:]
-        how = "timed out" if ended.timed_out else f"exited with {ended.code}"
-        failure = ToolFailed(f"{name} {how}{': ' + said if said else '.'}")
-        return Outcome("not_happened" if ended.code == NOT_HAPPENED else "unknown", error=failure)
+def failed(how: str, output: str) -> ToolFailed:
+    said = without_secrets(output).strip()[-MAX_FAILURE_TEXT:]
+    return ToolFailed(f"{how}: {said}" if said else f"{how}.")
 
 
 def without_secrets(text: str) -> str:

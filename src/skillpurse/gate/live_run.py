@@ -87,6 +87,8 @@ class LiveRun:
         self._banked_s = 0.0
         self._since: float | None = None
         self._out_of_time_at = float("inf")
+        self._ending = False
+        self.unreachable = False  # the ledger failed this run
 
     async def open(
         self, approval: str | None, skills: Sequence[dict[str, Any]] = (), *, line: Line | None = None
@@ -113,7 +115,7 @@ class LiveRun:
         """Start the clock and the renewals, unless they are going already."""
         with self._lock:
             self._calls += 1
-            if self._calls == 1:
+            if self._calls == 1 and not self._ending:
                 self._since = time.monotonic()
                 self.renew_at = self._since + BEAT_S
                 keeper.keep(self.ledger.store, self)
@@ -124,6 +126,12 @@ class LiveRun:
             if self._calls == 0:
                 self._pause_clock()
                 self.renew_at = None
+
+    def end(self) -> None:
+        """Admit nothing more, and stop the clock. The lease goes on until ``leave``, while calls in flight settle."""
+        with self._lock:
+            self._ending = True
+            self._pause_clock()
 
     def _pause_clock(self) -> None:
         if self._since is not None:
@@ -136,7 +144,7 @@ class LiveRun:
 
     def stop(self, error: SkillpurseError) -> SkillpurseError:
         """Final, for a run that isn't implicit. Returns the error, for the caller to raise."""
-        if not self.implicit and not any(earlier.status == error.status for earlier in self.stops):
+        if not self.implicit and not self._ending and not any(earlier.status == error.status for earlier in self.stops):
             self.stops.append(error)
             self.on_stop()
         return error
@@ -144,6 +152,8 @@ class LiveRun:
     def check(self) -> None:
         if self.stops:
             raise self.stops[0].with_traceback(None)
+        if self._ending:
+            raise SkillpurseError("The run has ended.", "Start another one.")
 
     def renewal(self) -> Renew:
         return Renew(task=self.task, run=self.id, elapsed_ms=self.elapsed_ms())
@@ -196,6 +206,7 @@ class LiveRun:
                 self.settle_unheard(self.settlement(command.id, "not_happened"), line, reachable=_cancelled(error))
             if isinstance(error, Unavailable | Denied):
                 self.stop(error)
+                self.unreachable = isinstance(error, Unavailable) and not self._ending
             raise
 
     def settlement(self, operation: str, report: Any, **fields: Any) -> Settle:

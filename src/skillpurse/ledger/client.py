@@ -3,6 +3,7 @@
 import os
 import re
 import time
+import weakref
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -23,6 +24,8 @@ Outcome = TypeVar("Outcome")
 
 NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 
+_shared: "weakref.WeakValueDictionary[tuple[str, str | None], Store]" = weakref.WeakValueDictionary()
+
 
 def new_id() -> str:
     """It starts with the time, so that new rows land side by side in an index."""
@@ -41,14 +44,19 @@ class Ledger:
         key: str | None = None,
         *,
         create: bool = False,
+        shared: bool = False,
         env: Mapping[str, str] = os.environ,
     ) -> "Ledger":
-        """The ledger that the arguments name, or else the environment."""
+        """The ledger that the arguments name, or else the environment. ``shared`` ones use one connection."""
         tenant = env.get("SKILLPURSE_TENANT", "").strip() or None
         if tenant is not None and not NAME.fullmatch(tenant):
             raise UsageError(f"SKILLPURSE_TENANT is {tenant[:60]!r}.", "Use up to 128 letters, digits, _, . and -.")
         key = (key or env.get("SKILLPURSE_KEY", "")).strip() or None
-        return cls(open_store(store_address(store, env), key, create=create), tenant)
+        address = store_address(store, env)
+        if not shared:
+            return cls(open_store(address, key, create=create), tenant)
+        found = _shared.get((address, key)) or _shared.setdefault((address, key), open_store(address, key))
+        return cls(found, tenant)
 
     @cached_property
     def tenant(self) -> str:

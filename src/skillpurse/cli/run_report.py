@@ -1,0 +1,99 @@
+"""What a run tells its user: progress and the closing report on stderr, and the result file."""
+
+import asyncio
+import contextlib
+import os
+import stat
+import sys
+from pathlib import Path
+
+from skillpurse.cli.ceilings import ceilings_table, stop_title, unresolved_lines
+from skillpurse.cli.output import as_json, tell
+from skillpurse.errors import UsageError
+from skillpurse.ledger.client import new_id
+from skillpurse.money import format_money
+from skillpurse.runner.result import Result
+from skillpurse.runner.session import Session
+
+MAX_DENIALS_SHOWN = 10
+
+
+async def show_progress(session: Session) -> None:
+    """One line that a terminal redraws; elsewhere a line for each change. Runs until it is cancelled."""
+    live, shown = sys.stderr.isatty(), None
+    try:
+        while True:
+            used = session.gate.used
+            line = (
+                f"step {used.steps}, {used.actions} actions, {used.tokens:,} tokens, ${format_money(used.cost)} spent"
+            )
+            if live:
+                print(
+                    f"\r{line}, {session.gate.run.elapsed_ms() / 1000:.0f} s\x1b[K", end="", file=sys.stderr, flush=True
+                )
+            elif line != shown and used.steps:
+                tell(shown := line)
+            await asyncio.sleep(0.1)
+    finally:
+        if live:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def report(result: Result) -> str:
+    steps = result.used["steps"]
+    stop = f", stopped by {stop_title(result.stopped_by)}" if result.stopped_by else ""
+    verdict = "complete" if result.complete else f"{result.status}{stop}"
+    lines = [f"skillpurse: task {result.task} after {steps} step{'s' * (steps != 1)}: {verdict}."]
+    if not result.complete:
+        lines.append(f"{result.status}: {result.reason}")
+    if result.ceilings:
+        lines.append(ceilings_table(result.ceilings, result.used))
+    if result.skills:
+        lines.append(f"Skills: {', '.join(skill['name'] for skill in result.skills)}")
+    lines += [f"Denied: {one['tool']} at {one['target']}" for one in result.denied[:MAX_DENIALS_SHOWN]]
+    lines += unresolved_lines(result.unresolved)
+    lines += [f"Uncovered: {route}" for route in result.uncovered]
+    return "\n".join(lines)
+
+
+class ResultFile:
+    """Claimed before the run, so that a bad path costs nothing, and no older result outlives a run that is killed.
+
+    The folder is held open, so that a link which the agent leaves behind can't send the host's write elsewhere.
+    """
+
+    def __init__(self, named: str) -> None:
+        path = Path(named)
+        self._name = path.name
+        self._stream: int | None = None
+        try:
+            if named.startswith("/dev/") or (path.exists() and not stat.S_ISREG(path.stat().st_mode)):
+                self._stream = os.open(path, os.O_WRONLY | os.O_APPEND)
+                return
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+            self._replace(b"")
+            os.unlink(self._name, dir_fd=self._folder)
+        except OSError as error:
+            raise UsageError(f"--result {named} can't be written: {error.strerror}.", "Name another file.") from None
+
+    def write(self, result: Result) -> None:
+        data = f"{as_json(result)}\n".encode()
+        try:
+            if self._stream is None:
+                self._replace(data)
+            else:
+                with open(self._stream, "wb") as stream:
+                    stream.write(data)
+        except OSError as error:
+            tell(f"The result file could not be written ({error.strerror}), so here it is:\n{data.decode()}")
+
+    def _replace(self, data: bytes) -> None:
+        draft = f".skillpurse-{new_id()}"
+        try:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=self._folder), "wb") as file:
+                file.write(data)
+            os.replace(draft, self._name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft, dir_fd=self._folder)

@@ -1,0 +1,144 @@
+"""``run`` and ``exec``."""
+
+import argparse
+import asyncio
+import os
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Awaitable, Callable
+
+from skillpurse.cli.command import command, flag, option
+from skillpurse.cli.output import print_json, tell
+from skillpurse.cli.run_report import ResultFile, report, show_progress
+from skillpurse.errors import EXIT_CODES, SkillpurseError, UsageError
+from skillpurse.gate.refusals import check_task_id
+from skillpurse.ledger.client import Ledger
+from skillpurse.runner.result import Result
+from skillpurse.runner.session import Session, SkillChoice
+from skillpurse.text import printable
+
+SHARED = (
+    option("--task", metavar="ID", required=True, help="the task whose budget and approval apply"),
+    option("--skill", metavar="NAME", action="append", default=[], help="load this approved skill; repeatable"),
+    flag("--no-sandbox", "run without the sandbox; the result lists what that leaves open"),
+    option("--result", metavar="FILE", help="write the result's JSON here, whatever the status"),
+)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@command(
+    *SHARED,
+    option("--model", metavar="DIALECT:NAME", help="in place of the policy's model, under the same budget and prices"),
+    option("prompt", metavar="PROMPT", help="what to do; - reads it from stdin"),
+)
+def run(args: Namespace) -> int:
+    """Run the built-in agent under a task's budget. It prints the answer only if the run is complete."""
+    prompt = sys.stdin.buffer.read() if args.prompt == "-" else os.fsencode(args.prompt)
+    if not (text := prompt.decode("utf-8-sig", "replace").strip()):
+        raise UsageError("The prompt is empty.", "Say what the agent should do.")
+
+    async def work(session: Session) -> None:
+        from skillpurse.runner.models import split_model
+
+        dialect, name = split_model(args.model or session.policy.model, session.policy, session.task)
+        from skillpurse.runner.agent import Agent
+
+        agent = Agent(session, dialect, name, sandboxed=not args.no_sandbox)
+        await session.start(SkillChoice(args.skill, text, bodies=True))
+        if session.policy.sandbox.shell:
+            from skillpurse.runner.shell import check
+
+            await check(session, sandboxed=not args.no_sandbox)
+        await _until_stopped(session, agent.work(text))
+
+    result = _conduct(args, "run", work)
+    if args.json:
+        print_json(result)
+    elif result.complete:
+        print(printable(result.answer, lines=True))
+    return EXIT_CODES[result.status]
+
+
+@command(
+    *SHARED,
+    option("--for", metavar="TEXT", dest="task_text", help="offer only the skills that match this"),
+    option("command", metavar="-- COMMAND…", nargs=argparse.REMAINDER, help="the agent"),
+)
+def execute(args: Namespace) -> int:
+    """Run any agent under a task's budget. stdin and stdout are the agent's, so --json prints to stderr."""
+    words = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not words or not words[0]:
+        raise UsageError(
+            "There is no command to run.", f"For example:  skillpurse exec --task {args.task} -- python a.py"
+        )
+
+    async def work(session: Session) -> None:
+        from skillpurse.runner import execute
+
+        execute.preflight(words, not args.no_sandbox)
+        await session.start(SkillChoice(args.skill, args.task_text))
+        session.agent_exit = await execute.execute(session, words, sandboxed=not args.no_sandbox)
+
+    result = _conduct(args, f"exec:{os.path.basename(words[0])}", work)
+    if args.json:
+        print_json(result, sys.stderr)
+    return EXIT_CODES[result.status]
+
+
+def _conduct(args: Namespace, runtime: str, work: Callable[[Session], Awaitable[None]]) -> Result:
+    import uvloop
+
+    result_file = ResultFile(args.result) if args.result else None
+    check_task_id(args.task)
+    result = uvloop.run(_to_a_result(Ledger.open(), args.task, runtime, work))
+    if result_file:
+        result_file.write(result)
+    tell(report(result))
+    return result
+
+
+async def _to_a_result(ledger: Ledger, task: str, runtime: str, work: Callable[[Session], Awaitable[None]]) -> Result:
+    session = Session(ledger, task, runtime, lambda notice: tell(f"notice: {notice}"))
+
+    async def load_and_work() -> None:
+        await session.load()
+        await work(session)
+
+    working = asyncio.ensure_future(load_and_work())
+
+    def interrupt() -> None:
+        session.interrupted = True
+        working.cancel()
+
+    def hear_signals() -> None:
+        for number in _SIGNALS:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                asyncio.get_running_loop().add_signal_handler(number, interrupt)
+
+    hear_signals()
+    await asyncio.wait([working])
+    hear_signals()  # `exec` has handlers of its own while its agent runs
+    error = None if working.cancelled() else working.exception()
+    if error is not None:
+        session.fail(error if isinstance(error, SkillpurseError) else SkillpurseError(f"The host failed: {error!r}."))
+    result = await session.finish()
+    # Bad input, found before anything ran, has no result; and a bug should be seen whole.
+    if isinstance(error, UsageError) or not isinstance(error, SkillpurseError | OSError | None):
+        raise error
+    return result
+
+
+async def _until_stopped(session: Session, work: Awaitable[None]) -> None:
+    """A stop may come while the agent waits for a model or a tool. It then has a moment to end by itself."""
+    working, stopped = asyncio.ensure_future(work), asyncio.ensure_future(session.stopped())
+    progress = asyncio.ensure_future(show_progress(session))
+    try:
+        await asyncio.wait([working, stopped], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([working], timeout=0.5)
+        if working.done():
+            working.result()
+    finally:
+        for job in (working, stopped, progress):
+            job.cancel()
+        await asyncio.gather(working, stopped, progress, return_exceptions=True)

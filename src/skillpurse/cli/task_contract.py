@@ -1,0 +1,25 @@
+"""``task contract``."""
+
+from argparse import Namespace
+
+from skillpurse.cli.command import command
+from skillpurse.cli.output import print_json, say
+from skillpurse.cli.task_reading import TASK
+from skillpurse.gate.approval import load_approval
+from skillpurse.gate.contract import contract_of
+from skillpurse.gate.tasks import inspect_task
+from skillpurse.ledger.client import Ledger
+from skillpurse.text import printable
+
+
+@command(TASK)
+def contract(args: Namespace) -> int:
+    """Print what any runtime that takes this task is held to, from its stored approval."""
+    ledger = Ledger.open()
+    snapshot = inspect_task(ledger, args.task)
+    clauses = contract_of(snapshot, load_approval(ledger, snapshot.task))
+    if args.json:
+        print_json({"task": args.task, **{clause.key: clause.lines for clause in clauses}})
+    else:
+        say("\n\n".join("\n  ".join([clause.title, *map(printable, clause.lines)]) for clause in clauses))
+    return 0

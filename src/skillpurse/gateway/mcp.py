@@ -1,0 +1,75 @@
+"""``/mcp``: the host's tools over streamable HTTP, through the same gate as ``/tools``."""
+
+import asyncio
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from skillpurse import __version__
+from skillpurse.errors import SkillpurseError
+from skillpurse.gate.calls import Receipt
+from skillpurse.gate.gate import Gate
+from skillpurse.gateway.client import Receive, Scope, Send
+from skillpurse.gateway.refusals import from_error
+
+if TYPE_CHECKING:
+    from mcp import types
+    from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+
+
+class McpFace:
+    """The SDK takes a second to import, so it starts with the first request."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        self._ready: asyncio.Future[StreamableHTTPSessionManager] | None = None
+        self._serving: asyncio.Task[None] | None = None
+        self._calls: set[asyncio.Task[Receipt]] = set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._ready is None:
+            self._ready = asyncio.get_running_loop().create_future()
+            self._serving = asyncio.create_task(self._serve(self._ready))
+        await (await asyncio.shield(self._ready)).handle_request(scope, receive, send)  # type: ignore[arg-type]
+
+    async def close(self, seconds: float) -> None:
+        """Let the calls in flight end, and after ``seconds`` kill them."""
+        if self._calls:
+            await asyncio.wait(self._calls, timeout=seconds)
+        running: list[asyncio.Task[Any]] = [*self._calls, *filter(None, [self._serving])]
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+
+    async def _serve(self, ready: "asyncio.Future[StreamableHTTPSessionManager]") -> None:
+        await asyncio.to_thread(importlib.import_module, "mcp.server.streamable_http_manager")
+        from mcp.server.lowlevel import Server
+        from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+
+        server = Server("skillpurse", version=__version__, on_list_tools=self._list, on_call_tool=self._call)
+        manager = StreamableHTTPSessionManager(server, json_response=True, stateless=True)
+        async with manager.run():
+            ready.set_result(manager)
+            await asyncio.Event().wait()
+
+    async def _list(self, _: object, __: object) -> "types.ListToolsResult":
+        from mcp import types
+
+        specs = self._gate.tools()
+        tools = [types.Tool(name=t.name, description=t.description, input_schema=t.parameters) for t in specs]
+        return types.ListToolsResult(tools=tools)
+
+    async def _call(self, _: object, request: "types.CallToolRequestParams") -> "types.CallToolResult":
+        from mcp import types
+
+        # A task of its own: a client that gives up must not turn an effect under way into an unknown one.
+        call = asyncio.create_task(self._gate.call(request.name, request.arguments or {}))
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
+        try:
+            receipt = await asyncio.shield(call)
+        except SkillpurseError as error:
+            refusal = from_error(error, in_full=True)
+            text = types.TextContent(text=f"{refusal.code}: {refusal.message}")
+            return types.CallToolResult(content=[text], structured_content={"error": refusal.error}, is_error=True)
+        structured = {"receipt": receipt.value, "replayed": receipt.replayed}
+        return types.CallToolResult(content=[types.TextContent(text=receipt.value)], structured_content=structured)

@@ -1,0 +1,63 @@
+"""The built-in agent's model: pydantic-ai's model layer, as one more client of the gateway."""
+
+import fnmatch
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from skillpurse.errors import UsageError
+from skillpurse.policy import Policy
+from skillpurse.text import nearest
+
+if TYPE_CHECKING:
+    from pydantic_ai.models import Model
+
+DIALECTS = ("openai-chat", "openai", "anthropic", "google")
+_ALIASES = {"openai-responses": "openai", "google-gla": "google", "gemini": "google"}
+_OF_API = {"openai": "openai-chat", "anthropic": "anthropic", "google": "google"}
+
+
+def split_model(named: str | None, policy: Policy, task: str) -> tuple[str, str]:
+    """The dialect, and the model's name as its provider knows it."""
+    if not named:
+        raise UsageError(
+            f"The approval of task {task} names no model.",
+            f'Pass --model, or put model = "openai-chat:gpt-5-mini" in the policy and run: skillpurse task approve {task}',
+        )
+    prefix, colon, name = named.partition(":")
+    if colon and name and (dialect := _ALIASES.get(prefix, prefix)) in DIALECTS:
+        return dialect, name
+    for provider in policy.providers.values():
+        if any(fnmatch.fnmatchcase(named, pattern) for pattern in provider.models):
+            return _OF_API[provider.api], named
+    if colon and named not in policy.prices:
+        meant = nearest(prefix, DIALECTS) or "openai-chat"
+        raise UsageError(
+            f"The model {named!r} doesn't start with one of {', '.join(DIALECTS)}.",
+            f"Write it as {meant}:{name if nearest(prefix, DIALECTS) else named}.",
+        )
+    return "anthropic" if named.startswith("claude") else "google" if named.startswith("gemini") else DIALECTS[0], named
+
+
+def model_maker(dialect: str, name: str) -> "Callable[[str, str, Any], Model]":
+    """Imports the dialect's SDK now, which is slow. The result takes the gate's URL, a token and an HTTP client."""
+    if dialect == "anthropic":
+        from pydantic_ai.models.anthropic import AnthropicModel
+        from pydantic_ai.providers.anthropic import AnthropicProvider
+
+        return lambda url, token, http: AnthropicModel(
+            name, provider=AnthropicProvider(base_url=url, api_key=token, http_client=http)
+        )
+    if dialect == "google":
+        from pydantic_ai.models.google import GoogleModel
+        from pydantic_ai.providers.google import GoogleProvider
+
+        return lambda url, token, http: GoogleModel(
+            name, provider=GoogleProvider(base_url=url, api_key=token, http_client=http)
+        )
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    kind = OpenAIChatModel if dialect == "openai-chat" else OpenAIResponsesModel
+    return lambda url, token, http: kind(
+        name, provider=OpenAIProvider(base_url=f"{url}/v1", api_key=token, http_client=http)
+    )

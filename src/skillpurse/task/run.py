@@ -1,0 +1,139 @@
+"""``task.run()``: a run inside the caller's own process."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from skillpurse.errors import SkillpurseError, UsageError
+from skillpurse.ledger.client import Ledger
+from skillpurse.runner.background import in_background
+from skillpurse.runner.result import Result
+
+if TYPE_CHECKING:
+    from skillpurse.runner.session import Session
+
+IN_PROCESS = "in-process: the run has no sandbox, so its code can reach the provider keys, the store and the network"
+
+
+class Skill(NamedTuple):
+    name: str
+    digest: str
+    description: str
+    body: str
+    path: Path  # the verified copy
+
+
+class Receipt(str):
+    """A tool's receipt. ``replayed`` says that it is from an earlier call, and that nothing was dispatched."""
+
+    replayed = False
+
+
+class Run:
+    """Inside the block, ``url``, ``token`` and ``env`` point a client at the gate. After it, ``result`` is set.
+
+    Leaving raises what kept the run from being complete: ``CeilingReached``, ``Held`` or ``Unavailable``.
+    """
+
+    url: str
+    token: str
+    env: dict[str, str]
+    skills: list[Skill]
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        task: str,
+        skills: Sequence[str],
+        prompt: str | None,
+        workspace: str | os.PathLike[str] | None,
+    ) -> None:
+        self.result: Result | None = None
+        self._ledger = ledger
+        self._task = task
+        self._wanted = tuple(skills), prompt
+        self._workspace = Path(workspace or ".").absolute()
+        self._session: Session | None = None
+
+    def call(self, tool: str, arguments: Mapping[str, Any] | None = None) -> Receipt:
+        """Call one of the host's tools."""
+        return in_background(self._call(tool, arguments)).result()
+
+    async def acall(self, tool: str, arguments: Mapping[str, Any] | None = None) -> Receipt:
+        """The async twin of ``call``."""
+        return await asyncio.wrap_future(in_background(self._call(tool, arguments)))
+
+    def __enter__(self) -> Self:
+        starting = in_background(self._start())
+        try:
+            starting.result()
+        except BaseException:
+            starting.cancel()
+            raise
+        return self
+
+    def __exit__(self, _: type | None, error: BaseException | None, __: TracebackType | None) -> None:
+        _raise(in_background(self._finish(error)).result(), error)
+
+    async def __aenter__(self) -> Self:
+        await asyncio.wrap_future(in_background(self._start()))
+        return self
+
+    async def __aexit__(self, _: type | None, error: BaseException | None, __: TracebackType | None) -> None:
+        _raise(await asyncio.shield(asyncio.wrap_future(in_background(self._finish(error)))), error)
+
+    async def _start(self) -> None:
+        from skillpurse.runner.session import Session, SkillChoice
+
+        if self._session is not None:
+            raise UsageError("This run has been used.", "Call task.run() again for a new one.")
+        notify = logging.getLogger("skillpurse").warning
+        session = self._session = Session(self._ledger, self._task, "python", notify, self._workspace)
+        session.uncovered.append(IN_PROCESS)
+        try:
+            await session.load()
+            await session.start(SkillChoice(*self._wanted))
+        except BaseException as error:
+            if isinstance(error, SkillpurseError):
+                session.fail(error)
+            await self._finish(error)
+            raise
+        self.url, self.token, self.env = session.url, session.token, session.variables(session.url)
+        self.skills = [Skill(s.name, s.digest, s.description, s.body, s.folder) for s in session.skills.skills]
+
+    async def _call(self, tool: str, arguments: Mapping[str, Any] | None) -> Receipt:
+        import json
+
+        if self._session is None or self.result is not None:
+            raise UsageError("This run is not going.", "Call tools inside its with block.")
+        try:
+            given = json.loads(json.dumps(dict(arguments or {}), allow_nan=False))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UsageError(f"The arguments are not a JSON object: {error}.", "Pass plain JSON values.") from None
+        found = await self._session.gate.call(tool, given)
+        receipt = Receipt(found.value)
+        receipt.replayed = found.replayed
+        return receipt
+
+    async def _finish(self, error: BaseException | None) -> SkillpurseError | None:
+        session = self._session
+        assert session is not None
+        if isinstance(error, Exception):
+            session.fail(SkillpurseError(f"The worker raised {type(error).__name__}."))
+        elif isinstance(error, SystemExit):
+            session.agent_exit = error.code if isinstance(error.code, int) else int(error.code is not None)
+        else:
+            session.interrupted = error is not None
+        self.result = await session.finish()
+        return session.error
+
+
+def _raise(outcome: SkillpurseError | None, error: BaseException | None) -> None:
+    """A control's verdict replaces the error that it caused in an SDK, and a clean exit; it never hides a Ctrl-C."""
+    replaceable = isinstance(error, Exception | SystemExit | None)
+    if outcome is not None and outcome.exit_code > 2 and outcome is not error and replaceable:
+        raise outcome from error
