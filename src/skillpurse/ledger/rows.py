@@ -36,6 +36,18 @@ def kind_of(row_type: type[Row]) -> str:
     return row_type.__struct_config__.tag  # type: ignore[return-value]
 
 
+class Terms(Struct, omit_defaults=True):
+    """What the Cycles admin API has set on a budget."""
+
+    overdraft: int = 0
+    overage: str | None = None
+    rollover: str | None = None
+    period_start_ms: int | None = None
+    period_end_ms: int | None = None
+    created_ms: int | None = None
+    updated_ms: int | None = None
+
+
 class Budget(Struct, omit_defaults=True):
     """One unit at one scope. With no limit it only counts."""
 
@@ -45,6 +57,8 @@ class Budget(Struct, omit_defaults=True):
     held: int = 0
     flying: int = 0  # the part of `held` that calls in flight may soon give back
     frozen: bool = False
+    short: bool = False  # a Cycles client spent more than could be charged; until funded, it may reserve no more
+    terms: Terms | None = None
 
     @property
     def used(self) -> int:
@@ -66,7 +80,7 @@ class Budget(Struct, omit_defaults=True):
         self.debt += amount - within
 
     def restart(self, limit: int | None, used: int) -> None:
-        self.limit, self.spent, self.debt = limit, 0, 0
+        self.limit, self.spent, self.debt, self.short = limit, 0, 0, False
         self.charge(used)
 
 

@@ -167,7 +167,7 @@ def barred(task: Account, tenant: Account, run: Run) -> Refused | None:
     if task.state != "open":
         return Refused(task.state)
     for account in (task, tenant):
-        if account.budget(COST).frozen or account.budget(TOKENS).frozen:
+        if account.state != "open" or account.budget(COST).frozen or account.budget(TOKENS).frozen:
             return Refused("frozen", detail=account.key)
     return Refused("no_cost") if task.budget(COST).limit is None else None
 

@@ -1,0 +1,34 @@
+"""Which subjects a key may spend on."""
+
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+from skillpurse.ledger.rules.cycles.outcomes import Denial
+from skillpurse.ledger.rules.cycles.rows import Subject
+from skillpurse.ledger.rules.cycles.scopes import spell, task_of
+
+NOT_ITS_TASK = Denial(
+    "FORBIDDEN",
+    "This key is bound to tasks. The subject needs the key's tenant and one of its tasks as the workflow, "
+    "with no workspace or app between them.",
+)
+FILTERED = Denial("FORBIDDEN", "This key's scope_filter does not cover that scope.")
+
+
+class Reach(Struct, frozen=True):
+    by: str  # how the log names the key
+    tasks: tuple[str, ...] = ()  # globs; with none, it is not bound
+    scope_filter: tuple[str, ...] = ()
+
+    def refuses(self, subject: Subject) -> Denial | None:
+        if self.tasks:
+            task = task_of(subject)
+            if task is None or not any(fnmatchcase(task, glob) for glob in self.tasks):
+                return NOT_ITS_TASK
+        if self.scope_filter:
+            scopes = [scope.lower() for scope in spell(subject, None)]
+            names = [*scopes, *scopes[-1].split("/")]
+            if not any(fnmatchcase(name, glob.lower()) for name in names for glob in self.scope_filter):
+                return FILTERED
+        return None

@@ -1,0 +1,165 @@
+"""What becomes of a reservation.
+
+    ACTIVE ── commit ──▶ COMMITTED      until it expires and its grace has passed
+           ── release ─▶ RELEASED       the same
+           ── extend ──▶ ACTIVE         until it expires
+           ── time ────▶ EXPIRED        (``holds.expire``)
+
+A replay is answered first, then a closed tenant, then the reservation's own state.
+"""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from skillpurse.ledger.machine import Command, Rows
+from skillpurse.ledger.rows import Account, Row, tenant_scope
+from skillpurse.ledger.rules import books
+from skillpurse.ledger.rules.cycles import holds, spending
+from skillpurse.ledger.rules.cycles.outcomes import MISMATCH, Denial, Ended, Extended, recall, remember, request_key
+from skillpurse.ledger.rules.cycles.reach import Reach
+from skillpurse.ledger.rules.cycles.rows import Ending, Metadata, Reservation, Status, Unit
+
+UNKNOWN = Denial("NOT_FOUND", "Reservation not found.")
+EXPIRED = Denial("RESERVATION_EXPIRED", "The reservation has expired. Record what was spent with POST /v1/events.")
+
+
+class OnReservation(Command[Any], frozen=True, kw_only=True):
+    key: str
+    reach: Reach
+
+    def names(self, tenant: str) -> Iterable[tuple[type[Row], str]]:
+        return (Reservation, self.key), (Account, tenant_scope(tenant))
+
+    def apply(self, rows: Rows, now: int) -> Any:
+        if (reservation := rows.get(Reservation, self.key)) is None:
+            return UNKNOWN
+        return self.reach.refuses(reservation.subject) or self.act(rows, reservation, now)
+
+    def act(self, rows: Rows, reservation: Reservation, now: int) -> Any:
+        raise NotImplementedError
+
+
+class Read(OnReservation, frozen=True, kw_only=True):
+    """A command and not a scan, so that it sees an expiry that has just come."""
+
+    def act(self, rows: Rows, reservation: Reservation, now: int) -> Reservation | Denial:
+        return EXPIRED if reservation.status == "EXPIRED" else copy.copy(reservation)
+
+
+class Step(OnReservation, frozen=True, kw_only=True):
+    idempotency_key: str
+    digest: str
+
+    def settled(self, rows: Rows, reservation: Reservation, status: Status, now: int) -> Ended | Denial | None:
+        """The answer, if this request can no longer end the reservation."""
+        ending = reservation.ending
+        if ending and reservation.status == status and ending.idempotency_key == self.idempotency_key:
+            return _ended(reservation, ending) if ending.digest == self.digest else MISMATCH
+        return _inactive(rows, reservation, now)
+
+
+class Commit(Step, frozen=True, kw_only=True):
+    unit: Unit
+    amount: int
+    usage: dict[str, int] = {}
+    metadata: Metadata | None = None
+
+    def act(self, rows: Rows, reservation: Reservation, now: int) -> Ended | Denial:
+        if answer := self.settled(rows, reservation, "COMMITTED", now):
+            return answer
+        unit, held = reservation.unit, reservation.amount
+        if self.unit != unit:
+            details = {"scope": reservation.scope, "requested_unit": self.unit, "expected_units": [unit]}
+            return Denial("UNIT_MISMATCH", f"The reservation is in {unit}, not {self.unit}.", details)
+        accounts = holds.holders(rows, reservation, now)
+        charged = within = min(self.amount, held)
+        if self.amount > held:
+            if reservation.overage == "REJECT":
+                return Denial(
+                    "BUDGET_EXCEEDED", f"The actual amount passes the {held} reserved, and the policy is REJECT."
+                )
+            extra = spending.charge_unreserved(accounts, unit, self.amount - held, reservation.overage)
+            if isinstance(extra, Denial):
+                return extra
+            charged += extra
+        for account in accounts:
+            account.budget(unit).spent += within
+        holds.let_go(rows, reservation, accounts, "COMMITTED")
+        spending.enter(
+            rows,
+            accounts,
+            now,
+            id=f"rsv_{self.key}",
+            by=self.reach.by,
+            action=reservation.action,
+            unit=unit,
+            held=held,
+            charged=charged,
+            usage=self.usage if charged == self.amount else {**self.usage, "uncharged": self.amount - charged},
+        )
+        balances = spending.standings(spending.limited(accounts, unit))
+        reservation.ending = Ending(self.idempotency_key, self.digest, now, balances, charged, self.metadata)
+        return _ended(reservation, reservation.ending)
+
+
+class Release(Step, frozen=True, kw_only=True):
+    reason: str | None = None
+
+    def act(self, rows: Rows, reservation: Reservation, now: int) -> Ended | Denial:
+        return self.settled(rows, reservation, "RELEASED", now) or self.release(rows, reservation, now)
+
+    def release(self, rows: Rows, reservation: Reservation, now: int) -> Ended:
+        accounts = holds.holders(rows, reservation, now)
+        holds.let_go(rows, reservation, accounts, "RELEASED")
+        balances = spending.standings(spending.limited(accounts, reservation.unit))
+        reservation.ending = Ending(self.idempotency_key, self.digest, now, balances, reason=self.reason)
+        return _ended(reservation, reservation.ending)
+
+
+class Drain(Release, frozen=True, kw_only=True):
+    """Release what a closed tenant left open, which no client may."""
+
+    def act(self, rows: Rows, reservation: Reservation, now: int) -> Ended | Denial:
+        return self.release(rows, reservation, now) if reservation.status == "ACTIVE" else _over(reservation)
+
+
+class Extend(Step, frozen=True, kw_only=True):
+    by_ms: int
+
+    def act(self, rows: Rows, reservation: Reservation, now: int) -> Extended | Denial:
+        key = request_key(f"extend {self.key}", self.idempotency_key)
+        earlier = recall(rows, key, self.digest, Extended)
+        if isinstance(earlier, Extended):
+            return replace(earlier, remaining_ms=max(0, earlier.expires_ms - now) * (reservation.status == "ACTIVE"))
+        if denial := earlier or _inactive(rows, reservation, now):
+            return denial
+        if now > reservation.expires_ms:
+            return Denial("RESERVATION_EXPIRED", "The reservation has expired. In its grace it can only be ended.")
+        if reservation.extensions >= (most := spending.settings(rows).max_extensions):
+            message = f"A reservation can be extended {most} times. Raise the tenant's max_reservation_extensions."
+            return Denial("MAX_EXTENSIONS_EXCEEDED", message)
+        reservation.extensions += 1
+        reservation.extended_ms += self.by_ms
+        rows.put(reservation)
+        balances = spending.standings(spending.limited(holds.holders(rows, reservation, now), reservation.unit))
+        extended = Extended(reservation.unit, reservation.expires_ms, reservation.expires_ms - now, balances)
+        return remember(rows, key, self.digest, extended)
+
+
+def _inactive(rows: Rows, reservation: Reservation, now: int) -> Denial | None:
+    if denial := spending.tenant_closed(books.tenant_account(rows, now)):
+        return denial
+    return None if reservation.status == "ACTIVE" else _over(reservation)
+
+
+def _over(reservation: Reservation) -> Denial:
+    if reservation.status == "EXPIRED":
+        return EXPIRED
+    return Denial("RESERVATION_FINALIZED", f"The reservation was already {reservation.status.lower()}.")
+
+
+def _ended(reservation: Reservation, ending: Ending) -> Ended:
+    return Ended(reservation.unit, reservation.amount, ending.charged, ending.balances)

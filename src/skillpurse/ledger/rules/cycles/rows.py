@@ -1,0 +1,113 @@
+"""What the ledger stores for Cycles clients. Their budgets are ordinary accounts."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from skillpurse.ledger.machine import Id
+from skillpurse.ledger.rows import Row
+
+Unit = Literal["USD_MICROCENTS", "TOKENS", "CREDITS", "RISK_POINTS"]
+Overage = Literal["REJECT", "ALLOW_IF_AVAILABLE", "ALLOW_WITH_OVERDRAFT"]
+Status = Literal["ACTIVE", "COMMITTED", "RELEASED", "EXPIRED"]
+Metadata = dict[str, Any]
+Text64 = Annotated[str, Meta(max_length=64)]
+Text256 = Annotated[str, Meta(max_length=256)]
+
+
+class Subject(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    tenant: Id | None = None
+    workspace: Id | None = None
+    app: Id | None = None
+    workflow: Id | None = None
+    agent: Id | None = None
+    toolset: Id | None = None
+    dimensions: Annotated[dict[str, Text256], Meta(max_length=16)] | None = None
+
+
+class Action(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    kind: Text64
+    name: Text256
+    tags: Annotated[list[Text64], Meta(max_length=10)] | None = None
+
+
+class Standing(Struct, frozen=True, array_like=True):
+    """A budget's figures as one reply gave them, kept so that a replay gives the same."""
+
+    scope: str
+    limit: int
+    spent: int
+    held: int
+    debt: int
+    overdraft: int
+    over_limit: bool
+
+
+class Ending(Struct, frozen=True, omit_defaults=True):
+    """The commit or release that ended a reservation."""
+
+    idempotency_key: str
+    digest: str
+    at_ms: int
+    balances: list[Standing]
+    charged: int = 0
+    metadata: Metadata | None = None
+    reason: str | None = None
+
+
+class Reservation(Row, tag="reservation", kw_only=True):
+    """Its key follows from its idempotency key, so one row serves both the lookup and the replay."""
+
+    idempotency_key: str
+    digest: str
+    subject: Subject
+    action: Action
+    unit: Unit
+    amount: int
+    scope: str
+    holders: list[str]  # the accounts that hold its amount
+    balances: list[Standing]
+    overage: Overage
+    created_ms: int
+    ttl_ms: int
+    grace_ms: int
+    extended_ms: int = 0
+    extensions: int = 0
+    metadata: Metadata | None = None
+    status: Status = "ACTIVE"
+    ending: Ending | None = None
+
+    @property
+    def expires_ms(self) -> int:
+        return self.created_ms + self.ttl_ms + self.extended_ms
+
+    def index(self) -> tuple[str | None, int, int | None]:
+        return self.status, self.created_ms, self.expires_ms + self.grace_ms if self.status == "ACTIVE" else None
+
+
+class Replay(Row, tag="cycles_replay", kw_only=True):
+    """The outcome of any other request that succeeded, by its endpoint and idempotency key."""
+
+    digest: str
+    outcome: Metadata
+
+
+class Tenant(Row, tag="cycles_tenant", kw_only=True):
+    """A tenant's settings; its key is empty. Whether it is suspended or closed is the state of its account."""
+
+    name: str | None = None  # None: it was never registered, and has only been used
+    parent: str | None = None
+    overage: Overage = "ALLOW_IF_AVAILABLE"
+    ttl_ms: int = 60_000
+    max_ttl_ms: int = 3_600_000
+    max_extensions: int = 10
+    expiry_policy: str = "AUTO_RELEASE"
+    metadata: dict[str, str] | None = None
+    created_ms: int = 0
+    updated_ms: int | None = None
+    suspended_ms: int | None = None
+    closed_ms: int | None = None
+
+
+class Listed(Row, tag="cycles_listed", kw_only=True):
+    """Keyed by a tenant's name, outside any tenant: a store can only scan a tenant whose name it is given."""
