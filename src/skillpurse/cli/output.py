@@ -20,9 +20,9 @@ def tell(text: str) -> None:
 
 
 def as_json(value: object) -> str:
-    import json
+    import json  # it escapes all but ASCII, so the text is safe on any terminal
 
-    return json.dumps(msgspec.to_builtins(value), indent=2)
+    return msgspec.json.format(json.dumps(msgspec.to_builtins(value)), indent=2)
 
 
 def print_json(value: object, file: TextIO | None = None) -> None:

@@ -130,7 +130,7 @@ def _connection(server: McpServer, workshop: Workshop) -> McpConnection:
 def _unreachable(name: str, error: NotConnected) -> tuple[str, str]:
     return (
         f"[mcp.{name}] did not list its tools ({without_secrets(str(error))}).",
-        "Check its command or URL. A command runs in a copy of its pinned files: list others that it needs under files.",
+        "Check its command or URL. A command runs in a copy of its pinned files: list any others under files.",
     )
 
 

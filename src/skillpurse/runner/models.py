@@ -21,7 +21,7 @@ def split_model(named: str | None, policy: Policy, task: str) -> tuple[str, str]
     if not named:
         raise UsageError(
             f"The approval of task {task} names no model.",
-            f'Pass --model, or put model = "openai-chat:gpt-5-mini" in the policy and run: skillpurse task approve {task}',
+            f'Pass --model, or set model = "openai-chat:NAME" in the policy, then:  skillpurse task approve {task}',
         )
     prefix, colon, name = named.partition(":")
     if colon and name and (dialect := _ALIASES.get(prefix, prefix)) in DIALECTS:

@@ -38,6 +38,8 @@ DRAIN_S = 60.0  # for calls in flight when the agent has gone
 HURRIED_DRAIN_S = 2.0  # the same, when time has run out or a person has interrupted
 LEDGER_RETURN_S = 10.0
 
+_LEFT_OUT = {"over_budget": "it doesn't fit in context_tokens", "digest_mismatch": "it changed since it was pinned"}
+
 
 class SkillChoice(NamedTuple):
     names: Sequence[str] = ()
@@ -169,7 +171,11 @@ class Session:
         if isinstance(stop := self.skills.stop, CeilingReached):
             stop.scope = self._snapshot.task.key if self._snapshot else None
         if stop is not None:
+            stop.fix = stop.fix and stop.fix.replace("task approve ID", f"task approve {self.task}")
             raise stop
+        for decision in self.skills.decisions:
+            if why := _LEFT_OUT.get(str(decision["status"])):
+                self.notify(f"The skill {decision['name']} is left out: {why}.")
         run, copies = self.gate.run, self.scratch / "tools"
         tools = await open_tools(run, self.approval, self.root, self.workspace, copies, self._resources)
         self.gate = Gate(run, self.policy, tools)

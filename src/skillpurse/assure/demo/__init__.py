@@ -1,0 +1,1 @@
+"""The main job, played by real processes on the scripted provider."""

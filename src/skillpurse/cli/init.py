@@ -1,0 +1,103 @@
+"""``init``."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from skillpurse.cli.command import command
+from skillpurse.cli.output import print_json, say
+from skillpurse.errors import UsageError
+from skillpurse.policy import SkillSettings, SkillSource
+from skillpurse.policy_file import FILE_NAME
+
+MODELS = {
+    "OPENAI_API_KEY": "openai-chat:gpt-5-mini",
+    "ANTHROPIC_API_KEY": "anthropic:claude-haiku-4-5",
+    "GEMINI_API_KEY": "google:gemini-2.5-flash",
+}
+SKILL_FOLDERS = (".agents/skills", ".claude/skills", ".codex/skills", ".gemini/skills", ".opencode/skills", "skills")
+
+STARTER = """\
+# What a task approves. `task create` stores this file, and runs use the stored copy until `task approve`.
+
+# The model for `skillpurse run`.
+{models}
+
+# Defaults for `task create`. A ceiling that is left out only counts.
+[limits]
+cost = "0.10"       # dollars
+per_target = 10     # tool calls aimed at one target: this is what stops a stuck loop
+# steps = 50        # model calls
+# actions = 50      # tool calls, the agent's own included
+# tokens = 200000
+# seconds = 600
+
+# Only skills from a trusted publisher load, and only as `skillpurse skills lock` pinned them.
+{skills}
+
+# A model that the price data doesn't know is refused. Dollars per million tokens:
+# [prices."my-model"]
+# input = "1.00"
+# output = "4.00"
+
+# A tool that runs in the host, with the host's credentials. It gets its arguments as JSON on stdin.
+# [tools.send_reply]
+# description = "Email a customer"
+# command = ["python", "tools/send_reply.py"]
+# parameters = {{ ticket = "string", to = "string", body = "string" }}
+# cost = "0.01"
+# target = "to"
+# allow = ["*@example.com"]
+# once_per = ["ticket"]
+
+# What an agent gets beside the workspace and the gate.
+# [sandbox]
+# read = ["../datasets"]
+# env = ["LOG_LEVEL"]
+"""
+
+
+@command()
+def init(args: Namespace) -> int:
+    """Write a commented skillpurse.toml in this folder, from the skills and provider keys that are here."""
+    path = Path.cwd() / FILE_NAME
+    keys = [name for name in MODELS if os.environ.get(name, "").strip()]
+    skills = _skills_by_folder(path.parent)
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(STARTER.format(models=_model_lines(keys), skills=_skill_lines(skills)))
+    except FileExistsError:
+        raise UsageError(f"{path} already exists.", "Edit it, or move it away and run this again.") from None
+    if args.json:
+        print_json({"policy": str(path), "keys": keys, "skills": skills})
+        return 0
+    say(f"Wrote {path}.")
+    say(f"Provider keys: {', '.join(keys)}." if keys else f"No provider key is set. Set one of {', '.join(MODELS)}.")
+    say(f"Skills: {', '.join(f'{count} in {folder}' for folder, count in skills.items()) or 'none found'}.")
+    steps = ["skills lock"] * bool(skills) + ["task create first-job", 'run --task first-job "…"']
+    say("\n  skillpurse ".join(["Next:", *steps]))
+    return 0
+
+
+def _skills_by_folder(root: Path) -> dict[str, int]:
+    from skillpurse.skills.sources import find_skills
+
+    counts = {}
+    for folder in filter(lambda name: (root / name).is_dir(), SKILL_FOLDERS):
+        settings = SkillSettings(sources=(SkillSource(publisher="local", path=folder),))
+        counts[folder] = len(find_skills(settings, root).folders)
+    return {folder: count for folder, count in counts.items() if count}
+
+
+def _model_lines(keys: list[str]) -> str:
+    chosen = keys[0] if keys else next(iter(MODELS))
+    return "\n".join(f'{"# " * (key != chosen)}model = "{model}"  # needs {key}' for key, model in MODELS.items())
+
+
+def _skill_lines(skills: dict[str, int]) -> str:
+    lines = ["[skills]", 'trust = ["local"]']
+    for folder, count in skills.items():
+        lines += ["", "[[skills.sources]]", 'publisher = "local"', f'path = "{folder}"  # {count} found']
+    return "\n".join(
+        lines if skills else [*lines, "# With no sources, skills are read from .agents/skills and .claude/skills."]
+    )
