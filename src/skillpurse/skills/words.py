@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import closing
 
 _WORD = re.compile(r"[^\W_]+")
-# Scripts written with no spaces (Thai, kana, Han) or with joined particles (Hangul) are compared by pairs of characters.
+# Scripts with no spaces (Thai, kana, Han) or with joined particles (Hangul) are compared by pairs of characters.
 _UNSPACED = "([\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+)"
 
 # A task that shares only these with a skill shares nothing.

@@ -1,0 +1,132 @@
+"""What ``skills lock`` would change, with what a reviewer needs to judge it."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from skillpurse.errors import UsageError
+from skillpurse.skills import cache
+from skillpurse.skills.catalog import Catalog, Skill, no_such_skill
+from skillpurse.skills.files import Files, InvalidSkill, compare, digests, read_files
+from skillpurse.skills.pins import Pin, folder_digest, read_lock, write_lock
+from skillpurse.skills.risks import as_text
+
+MAX_DIFF_BYTES = 1 << 20
+MAX_DIFF_LINES = 5_000  # difflib's time grows with the square of the lines that differ
+
+
+class Change(NamedTuple):
+    kind: Literal["new", "changed", "flagged", "removed"]  # flagged: unchanged, but a newer rule finds a risk
+    skill: Skill
+    pin: Pin | None  # what the lock would hold; made of the very bytes that were scanned
+    files: dict[str, str]  # path: added, removed or changed
+    diff: str = ""
+    unscanned: tuple[str, ...] = ()  # binary files
+
+    @property
+    def is_flagged(self) -> bool:
+        return self.pin is not None and bool(self.pin.accepted_risks)
+
+
+class Review(NamedTuple):
+    changes: list[Change]
+    unchanged: list[Skill]
+    passed_over: list[Skill]
+
+
+def review(catalog: Catalog, names: Sequence[str] = ()) -> Review:
+    known = [skill.name for skill in catalog.skills]
+    for name in names:
+        if name not in known:
+            raise no_such_skill("There is no skill", name, known, "See them all:  skillpurse skills list")
+    found = Review([], [], [])
+    unreachable = {source.publisher for source in catalog.failures}
+    for skill in catalog.skills:
+        if names and skill.name not in names:
+            continue
+        if skill.folder is None and skill.publisher not in unreachable:
+            found.changes.append(Change("removed", skill, None, {}))
+        elif not skill.readable or skill.standing in ("untrusted", "shadowed"):
+            found.passed_over.append(skill)
+        elif skill.standing == "pinned" and not skill.unaccepted_risks:
+            found.unchanged.append(skill)
+        else:
+            found.changes.append(_change(skill))
+    return found
+
+
+def apply(root: Path, changes: Iterable[Change]) -> None:
+    """Write the changes over the lock as it is now, which may be newer than the review."""
+    import fcntl
+    import os
+
+    folder = os.open(root, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        pins = {(pin.publisher, pin.name): pin for pin in read_lock(root)}
+        for change in changes:
+            pins.pop(key := (change.skill.publisher, change.skill.name), None)
+            if change.pin:
+                pins[key] = change.pin
+        write_lock(root, pins.values())
+    finally:
+        os.close(folder)
+
+
+def keep_for_diffs(skills: Iterable[Skill]) -> None:
+    """Copies are filed by their hash, so one that changed since the review is merely never asked for."""
+    for skill in skills:
+        try:
+            files = read_files(skill.folder.files if skill.folder else ())
+        except InvalidSkill:
+            continue
+        for data in ((skill.pin and compare(files, skill.pin).reviewed) or files).values():
+            if len(data) <= MAX_DIFF_BYTES and as_text(data) is not None:
+                cache.keep_reviewed_copy(data)
+
+
+def _change(skill: Skill) -> Change:
+    assert skill.folder is not None
+    try:
+        files = read_files(skill.folder.files)
+    except InvalidSkill:
+        files = {}
+    hashes = digests(files)
+    if folder_digest(hashes) != skill.record.digest:
+        raise UsageError(f"{skill.path} changed while it was being reviewed. Nothing was pinned.", "Try again.")
+    pin = Pin(
+        publisher=skill.publisher,
+        name=skill.name,
+        digest=skill.record.digest,
+        path=skill.path,
+        description=skill.record.description,
+        accepted_risks=tuple(sorted({risk.kind for risk in skill.record.risks or ()})),
+        files=hashes,
+    )
+    changed = compare(files, skill.pin).changes if skill.pin else dict.fromkeys(files, "added")
+    unscanned = tuple(path for path in changed if path in files and as_text(files[path]) is None)
+    if skill.pin is None:
+        return Change("new", skill, pin, changed, "", unscanned)
+    diff = "\n".join(line for path in changed for line in _diff(path, skill.pin, files))
+    return Change("changed" if changed else "flagged", skill, pin, changed, diff, unscanned)
+
+
+def _diff(path: str, pin: Pin, files: Files) -> Iterator[str]:
+    before = cache.reviewed_copy(pin.files[path]) if path in pin.files else b""
+    after = files.get(path, b"")
+    old, new = (None if data is None or len(data) > MAX_DIFF_BYTES else as_text(data) for data in (before, after))
+    if new is None:
+        yield f"{path}: no diff, since it is binary or large."
+    elif old is None:
+        yield f"{path}: no diff, since this machine doesn't have the pinned text. Read the whole file."
+    elif old == new and before and after:
+        yield f"{path}: only its encoding or line endings changed."
+    elif len(set(old_lines := _lines(old)) ^ set(new_lines := _lines(new))) > MAX_DIFF_LINES:
+        yield f"{path}: no diff, since over {MAX_DIFF_LINES:,} lines differ. Read the whole file."
+    else:
+        yield from difflib.unified_diff(old_lines, new_lines, f"pinned/{path}", f"now/{path}", lineterm="")
+
+
+def _lines(text: str) -> list[str]:
+    return text.removesuffix("\n").split("\n") if text else []
