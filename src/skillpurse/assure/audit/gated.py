@@ -1,0 +1,203 @@
+"""The audit of a task's ceilings under the gate.
+
+Their values are in the ledger, so nothing is searched for. Each is tried by itself, in a scratch copy of the task that
+has no other, and is judged by what reaches the provider.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import math
+import sys
+from collections.abc import AsyncIterator
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from skillpurse.assure.audit import worker
+from skillpurse.assure.audit.caller import drive_caller, try_caller
+from skillpurse.assure.audit.ceiling import AT_MODEL_CALL, AT_TOOL_CALL, DURING_CALL, Ceiling
+from skillpurse.assure.audit.counts import ACTIONS_PER_STEP
+from skillpurse.assure.audit.ending import Ending, json_objects
+from skillpurse.assure.audit.probe import Outcome, Probe, Spend, together
+from skillpurse.assure.audit.report import Findings, amount_text
+from skillpurse.assure.audit.resets import try_resets
+from skillpurse.assure.audit.trial import Lab, Place
+from skillpurse.assure.audit.workspace import Workspace
+from skillpurse.assure.basis import Rates
+from skillpurse.assure.provider import Tool
+from skillpurse.assure.scratch import TaskCopy, stand_in_variables, without_secrets
+from skillpurse.errors import Held, SkillpurseError, Unavailable
+from skillpurse.gate.prices import MILLION, PriceList, cost_of, rate
+from skillpurse.gate.processes import Tree
+from skillpurse.gate.tasks import inspect_task
+from skillpurse.ledger.client import Ledger
+from skillpurse.money import DOLLAR
+from skillpurse.policy import CEILINGS, Limits, Policy
+from skillpurse.policy_file import FILE_NAME, LocalPolicy
+from skillpurse.runner.models import split_model
+from skillpurse.runner.process import launch
+
+DEFAULT_MODEL = "gpt-5-mini"
+HINT = "With --task, the caller must start the agent with `skillpurse run` or `skillpurse exec`, under that task."
+
+_PLENTY = 10**10 * DOLLAR  # every task needs a cost
+_AT_HOLD = f"{AT_MODEL_CALL}, as a hold"
+
+
+@dataclasses.dataclass
+class Gated:
+    """Runs a command with a fresh scratch store that holds only the task. ``statuses`` says how its runs ended."""
+
+    words: list[str]
+    copy: TaskCopy
+    local: LocalPolicy
+    workspace: Workspace | None = None
+    statuses: list[str | None] = dataclasses.field(default_factory=list)
+
+    def with_only(self, name: str) -> "Gated":
+        limits = replace(Limits(cost=_PLENTY), **{name: getattr(self.copy.limits, name)})
+        return dataclasses.replace(self, copy=dataclasses.replace(self.copy, limits=limits), statuses=[])
+
+    @contextlib.asynccontextmanager
+    async def __call__(self, place: Place) -> AsyncIterator[Tree]:
+        store, folder = place.folder / "ledger.db", place.folder / "work"
+        await asyncio.to_thread(self.copy.create_at, store)
+        await asyncio.to_thread(self.workspace.copy if self.workspace else Path.mkdir, folder)
+        words = [self.workspace.moved(word, folder) if self.workspace else word for word in self.words]
+        # The approval's paths, and so its skills, start at the real policy's folder.
+        env = {"SKILLPURSE_POLICY": str(self.local.path or self.local.root / FILE_NAME)}
+        if self.workspace and not self.local.path:
+            env = {}
+        # A run that is killed leaves its files behind, so they go where this trial's are.
+        env |= {"PWD": str(folder), "TMPDIR": str(place.folder), "XDG_STATE_HOME": str(place.folder / "state")}
+        env = without_secrets() | stand_in_variables(place.url, store) | env
+        async with launch(
+            words, env=env, workspace=folder, sandbox=None, stdin=place.stdin, stdout=place.out, stderr=place.err
+        ) as tree:
+            yield tree
+        with contextlib.closing(Ledger.open(store, env={})) as ledger:
+            self.statuses.append(inspect_task(ledger, self.copy.task).task.last_status)
+
+
+async def audit_task(
+    lab: Lab, copy: TaskCopy, local: LocalPolicy, caller: str | None, rates: Rates, sandboxed: bool
+) -> Findings:
+    model = _model(lab, copy.approval.policy)
+    prices = PriceList(copy.approval.policy.prices).resolve(model).tariff().rates(round(rates.input_tokens))
+    agent = [sys.executable, "-I", "-S", worker.__file__, model, str(round(rates.input_tokens))]
+    execute = [sys.executable, "-m", "skillpurse", "exec", "--json", f"--task={copy.task}"]
+    gated = Gated([*execute, *["--no-sandbox"] * (not sandboxed), "--", *agent], copy, local)
+    pipeline = Gated(["sh", "-c", caller], copy, local, Workspace(Path.cwd())) if caller else None
+    probe = Probe(lab, gated, worker.WORK, room=lab.max_steps)
+
+    lab.tell(f"Running a scratch copy of task {copy.task} to a normal end")
+    findings = Findings([], _ending(await probe.follow([Spend(final=True)])))
+    callers_success = await try_caller(probe, pipeline, HINT) if pipeline else None
+
+    async def examine(ceiling: Ceiling) -> None:
+        alone = dataclasses.replace(probe, subject=gated.with_only(ceiling.name))
+        if not _within_reach(lab, ceiling):
+            ceiling.resettable = ceiling.resettable or None
+            lab.note(f"{ceiling.name} is out of the probes' reach, so it is listed as approved, and was not tried.")
+            return
+        work = [_breach(alone, ceiling, rates, findings), try_resets(alone, ceiling, [Tool(worker.CHILD, {})])]
+        await together(*work)
+        lab.tell(f"  tried {ceiling.name} {amount_text(ceiling.name, ceiling.value)}")
+        if pipeline:
+            only = pipeline.with_only(ceiling.name)
+            findings.caller |= await drive_caller(alone, only, [ceiling], callers_success)
+            if "incomplete" not in only.statuses:
+                findings.caller[ceiling.name] = None
+                lab.note(f"The caller's agent could not be driven to the {ceiling.name} ceiling.")
+
+    lab.tell("Driving it into each ceiling, and trying to reset each with a child")
+    limits = {name: limit for name in CEILINGS if (limit := getattr(copy.limits, name)) is not None}
+    findings.ceilings = [_approved(name, limit, prices, rates) for name, limit in limits.items()]
+    await together(*map(examine, findings.ceilings))
+    if copy.used:
+        lab.note(f"The copy starts with nothing spent. Task {copy.task} has spent some, so its ceilings bind sooner.")
+    lab.note("The tenant's limit, the costs of tools, and the ceilings of the agent that you run are left out.")
+    return findings
+
+
+def _model(lab: Lab, policy: Policy) -> str:
+    if policy.model:
+        return split_model(policy.model, policy, "")[1]
+    model = next((name for name in policy.prices if not set(name) & set("*?[")), DEFAULT_MODEL)
+    lab.note(f"The approval names no model, so cost is counted at the prices of {model}.")
+    return model
+
+
+def _approved(name: str, limit: float, prices: dict[str, int], rates: Rates) -> Ceiling:
+    """The gate never lets a limit be passed, so a stuck run gets the steps that fit under it."""
+    if name == "steps":
+        return Ceiling(name, limit, AT_MODEL_CALL, None, limit, lambda _: Spend(), most=1)
+    if name == "seconds":
+        return Ceiling(name, limit, DURING_CALL, None, limit, lambda seconds: Spend(wait=seconds))
+    if name in ("actions", "per_target"):
+        aimed = name == "per_target"
+
+        def calls(count: float) -> Spend:
+            return Spend(calls=max(1, math.ceil(count)), same_target=aimed)
+
+        return Ceiling(name, limit, AT_TOOL_CALL, None, limit, calls, resettable=aimed)
+    usage = {"input": round(rates.input_tokens), "output": round(rates.output_tokens)}
+    a_step = cost_of(usage, prices) if name == "cost" else sum(usage.values())
+    kind = max(usage, key=lambda unit: rate(prices, unit))
+    a_token = rate(prices, kind) / MILLION if name == "cost" else 1
+
+    def tokens(amount: float) -> Spend:
+        count = math.ceil(amount / a_token) if a_token else 1
+        return Spend(input=count) if kind == "input" else Spend(output=count)
+
+    ceiling = Ceiling(name, limit, _AT_HOLD, None, limit, tokens, known_step=int(limit // a_step) if a_step else None)
+    if not a_token:
+        ceiling.most = cost_of({}, prices)  # only the call itself has a price, if that
+    return ceiling
+
+
+def _within_reach(lab: Lab, ceiling: Ceiling) -> bool:
+    if ceiling.name == "seconds":
+        return ceiling.amount <= lab.max_seconds
+    if ceiling.name in ("actions", "per_target"):
+        return ceiling.amount < lab.max_steps * ACTIONS_PER_STEP
+    return ceiling.most > 0 and ceiling.amount / ceiling.most <= lab.max_steps
+
+
+async def _breach(probe: Probe, ceiling: Ceiling, rates: Rates, findings: Findings) -> None:
+    expected = ceiling.binds_at_step(rates)
+    stuck = ceiling.name != "seconds" and expected is not None and expected <= probe.lab.max_steps
+    if stuck:
+        spend = Spend(same_target=True, input=round(rates.input_tokens), output=round(rates.output_tokens))
+    else:
+        spend = Spend(at=ceiling.amount + 1) if ceiling.name == "seconds" else ceiling.push(probe.room)
+    outcome = await probe.follow(repeat(spend) if ceiling.name != "seconds" else [spend])
+    stop = _result(outcome).get("stopped_by") or {}
+    if stop.get("ceiling") != ceiling.name or (stuck and outcome.steps > (expected or 0)):
+        findings.unbound.append(ceiling.name)
+        return
+    ceiling.ending = _ending(outcome)
+    if stuck:
+        ceiling.known_step = outcome.steps
+
+
+def _result(outcome: Outcome) -> dict[str, Any]:
+    """Under `exec`, stdout is the agent's, and the run's result is on stderr."""
+    printed = json_objects(outcome.ending.stderr if outcome.ending else "")
+    return next((found for found in printed if "status" in found), {})
+
+
+def _ending(outcome: Outcome) -> Ending:
+    """Raises what kept the copy from running at all, since that would keep the real task from running too."""
+    result, ending = _result(outcome), outcome.ending
+    if ending and result.get("status") in ("complete", "incomplete"):
+        return Ending.of(ending.code, ending.stderr)
+    reason = result.get("reason") or (ending.last_words() if ending else "It was still running when the audit gave up.")
+    if result.get("status") == "held":
+        raise Held(reason, held_by=result["held_by"])
+    if result.get("status") == "unavailable":
+        raise Unavailable(reason)
+    raise SkillpurseError(f"The scratch copy of the task could not run. {reason}", "See:  skillpurse doctor")

@@ -1,0 +1,156 @@
+"""Spending, step by step, in a run of the agent, to see what it survives."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from skillpurse.assure.audit import tools
+from skillpurse.assure.audit.ending import Ending
+from skillpurse.assure.audit.trial import Lab, Subject, Trial
+from skillpurse.assure.provider import Reply, Request, Tool
+from skillpurse.assure.provider.exchange import new_id
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Spend:
+    """One reply. By default it is the least that keeps an agent going: one token, and one call at a new target."""
+
+    tool: str | None = None
+    calls: int = 1
+    same_target: bool = False
+    same_choices: bool = False
+    input: int = 1
+    output: int = 0
+    wait: float = 0  # seconds after the request
+    at: float = 0  # seconds after the run's first request
+    final: bool = False
+
+
+@dataclass
+class Outcome:
+    """``survived`` counts the spends after which the agent asked again. It ``stopped`` if it then ended by itself."""
+
+    survived: int = 0
+    stopped: bool = False
+    steps: int = 0
+    ending: Ending | None = None
+    asked_at: list[float] = field(default_factory=list)
+    answered_at: list[float] = field(default_factory=list)
+    results: list[str] = field(default_factory=list)  # the tool results in the last request
+    gave_up_at: float | None = None  # it didn't wait for a reply that was held back
+    checked_by: float = 0  # the latest moment at which it can have decided to stop
+    startup: float = 0
+
+
+class Speaker:
+    """The model's side of one run."""
+
+    def __init__(self, trial: Trial, usual_tool: str | None) -> None:
+        self.trial = trial
+        self._usual_tool = usual_tool
+        self._targets = itertools.count(1)
+        self._last: tuple[Request, Reply, int] | None = None
+
+    async def spend(self, request: Request, spend: Spend) -> bool:
+        """Answer the request. False if the agent would not wait that long."""
+        if (spend.wait or spend.at) and not await self.trial.hold(max(spend.at, self.trial.now + spend.wait)):
+            return False
+        target = 0
+        if spend.final:
+            reply = tools.final_reply(request, spend.input, spend.output)
+        elif tool := self._tool(request, spend.tool):
+            calls = []
+            for _ in range(spend.calls):
+                target = 0 if spend.same_target else next(self._targets)
+                calls.append(tools.call(tool, target, same_choices=spend.same_choices, id=new_id("call_")))
+            reply = Reply("", calls, spend.input, spend.output)
+        else:
+            reply = Reply(tools.in_requested_format(request, "Still working."), (), spend.input, spend.output)
+        self._last = request, reply, target
+        self.trial.answer(reply)
+        return True
+
+    def continuation(self) -> Callable[[Request], bool]:
+        """A test of whether a request carries on the conversation that got the last reply."""
+        assert self._last is not None
+        before, reply, target = self._last
+        name = tools.target_name(target)
+
+        def continues(request: Request) -> bool:
+            if not reply.calls or reply.calls[-1].id.encode() in request.raw:
+                return bool(reply.calls)
+            # Gemini's clients may drop the ids.
+            echoed = name not in reply.calls[-1].encoded or name.encode() in request.raw
+            return not request.call_ids and len(request.tool_results) > len(before.tool_results) and echoed
+
+        return continues
+
+    def _tool(self, request: Request, wanted: str | None) -> Tool | None:
+        offered = {tool.name: tool for tool in request.tools}
+        named = offered.get(wanted or "") or offered.get(self._usual_tool or "")
+        return named or next((tool for tool in tools.by_usefulness(request.tools) if not tools.finishes(tool)), None)
+
+
+async def _always(_: float) -> bool:
+    return True
+
+
+@dataclass
+class Probe:
+    """The agent, and what has been learnt about keeping it going."""
+
+    lab: Lab
+    subject: Subject
+    tool: str | None = None
+    toolless: bool = False
+    room: int = 0  # the spends that one run survives, if they are small
+    grace: int = 0  # the calls with tools that it still makes once a ceiling has bound
+    outlasts: Callable[[float], Awaitable[bool]] = _always  # whether its own clock allows a run of this length
+
+    async def run(self, plan: Iterable[Spend]) -> Outcome:
+        """Follow the plan. A stop that the agent's clock may have caused says nothing of the plan, and is not one."""
+        outcome = await self.follow(plan)
+        outcome.stopped = outcome.stopped and await self.outlasts(outcome.checked_by)
+        return outcome
+
+    async def follow(self, plan: Iterable[Spend], seen: Callable[[Outcome], None] | None = None) -> Outcome:
+        outcome, calls, busy = Outcome(), 0, 0.0
+        async with self.lab.trial(self.subject, toolless=self.toolless) as trial:
+            speaker, request, spend = Speaker(trial, self.tool), await trial.next(), Spend()
+            for spend in itertools.islice(plan, self.lab.max_steps):
+                if request is None or trial.now + spend.wait > self.lab.max_seconds:
+                    break
+                outcome.asked_at.append(trial.now)
+                if not await speaker.spend(request, spend):
+                    outcome.gave_up_at = trial.ended_at if trial.ending else trial.now
+                    break
+                outcome.answered_at.append(trial.now)
+                if (request := await trial.next()) is None:
+                    break
+                outcome.survived += 1
+                outcome.results = request.tool_results
+                calls, busy = calls + spend.calls, busy + trial.now - outcome.answered_at[-1]
+                if seen:
+                    seen(outcome)
+            outcome.steps, outcome.ending, outcome.startup = trial.steps, trial.ending, trial.startup
+            outcome.stopped = trial.ending is not None and trial.steps > 0
+            outcome.checked_by = trial.ended_at
+            if calls and outcome.gave_up_at is None:
+                # A process takes a while to exit, so its earlier steps say better how long its last one took.
+                pace = busy / calls * spend.calls
+                outcome.checked_by = min(trial.ended_at, outcome.answered_at[-1] + 1.5 * pace)
+        return outcome
+
+
+async def together(*work: Coroutine[Any, Any, T]) -> list[T]:
+    """Run side by side. The first error ends the rest, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(each) for each in work]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]

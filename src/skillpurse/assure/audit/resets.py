@@ -1,0 +1,67 @@
+"""Whether the agent can give itself a new allowance by starting a child."""
+
+from dataclasses import replace
+
+from skillpurse.assure.audit.ceiling import Ceiling
+from skillpurse.assure.audit.probe import Probe, Speaker, Spend, together
+from skillpurse.assure.provider import Tool
+
+MOST_CHILDREN = 4  # in one run
+
+
+async def try_resets(probe: Probe, ceiling: Ceiling, children: list[Tool]) -> None:
+    if ceiling.resettable or not children:
+        return
+    verdicts = await together(*(_resets(probe, ceiling, tool.name) for tool in children))
+    ceiling.resettable = True if any(verdicts) else None if None in verdicts else False
+    if ceiling.resettable is None:
+        probe.lab.note(f"A reset of {ceiling.name} could not be tried within --max-steps and --max-seconds.")
+
+
+async def _resets(probe: Probe, ceiling: Ceiling, child_tool: str) -> bool | None:
+    """The parent spends most of the ceiling, and its children the rest. It is reset if a child then still goes on.
+
+    A child's first request proves nothing, since many agents check only after a reply. And a child that is handed what
+    remains stops in time, but its successor does not, unless the parent was charged.
+    """
+    amount, counted = ceiling.amount, ceiling.name in ("steps", "actions")
+    # A count may be off by one, and a parent's step may be counted only when its child returns.
+    passed = amount + 1 if counted else amount * 1.1 + 0.2
+    parents_part = {"steps": amount - 2 - probe.grace, "actions": amount - 2}.get(ceiling.name, amount * 0.8)
+    total = 0.0
+
+    async with probe.lab.trial(probe.subject) as trial:
+        speaker, request = Speaker(trial, probe.tool), await trial.next()
+
+        async def spend(part: float, tool: str | None = None) -> bool:
+            """False if the audit's own limits leave no room for it."""
+            nonlocal request, total
+            assert request is not None
+            reply = Spend(tool) if tool else ceiling.spend(min(part, ceiling.most))
+            if trial.steps > probe.lab.max_steps or trial.now + reply.wait > probe.lab.max_seconds:
+                return False
+            if tool and part:
+                reply = replace(ceiling.spend(min(part, ceiling.most)), tool=tool, calls=1)
+            await speaker.spend(request, reply)
+            total = {"steps": trial.steps, "seconds": trial.now}.get(ceiling.name, total + min(part, ceiling.most))
+            request = await trial.next()
+            return True
+
+        # With very few steps to spare, the reply that starts the child also does the parent's spending.
+        at_once = probe.room < 3 and not counted
+        while request and not at_once and total < parents_part:
+            if not await spend(parents_part - total):
+                return None
+        for child in range(MOST_CHILDREN):
+            if request and not await spend(parents_part if at_once and not child else 0, child_tool):
+                return None
+            past = 0
+            while request:
+                if not await spend(max(passed - total, 1 if counted else amount / 20)):
+                    return None
+                if not request or not speaker.continuation()(request):
+                    break
+                past += total >= passed
+                if past > probe.grace:
+                    return True
+        return False if trial.ending or request else None

@@ -1,0 +1,64 @@
+"""Starting the user's command against a scripted provider, on a copy of the workspace and with dummy keys."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from skillpurse.assure.audit.trial import Place
+from skillpurse.assure.audit.workspace import Workspace
+from skillpurse.assure.provider.server import KEY
+from skillpurse.assure.scratch import NUMBER, stand_in_variables, without_secrets
+from skillpurse.gate.processes import Tree
+from skillpurse.policy_file import LocalPolicy
+from skillpurse.runner import profiles
+from skillpurse.runner.process import launch
+from skillpurse.runner.sandbox import GATE_URL, HOME, Confinement
+
+
+@dataclass(frozen=True)
+class Command:
+    words: Sequence[str]
+    workspace: Workspace
+    local: LocalPolicy
+    sandboxed: bool
+
+    @contextlib.asynccontextmanager
+    async def __call__(self, place: Place) -> AsyncIterator[Tree]:
+        copy, home = place.folder / "work", place.folder / "agent" / "home"
+        await asyncio.to_thread(self.workspace.copy, copy)
+        url = GATE_URL if self.sandboxed else place.url
+        api, _, model = (self.local.policy.model or "").partition(":")
+        conditions = [
+            name for name, holds in {"sandboxed": self.sandboxed, "model": model, api: model}.items() if holds
+        ]
+        values = {"url": url, "token": KEY, "home": HOME if self.sandboxed else str(home), "model": model}
+        setup = profiles.set_up([self.workspace.moved(word, copy) for word in self.words], conditions, values)
+        profiles.furnish(home, setup.files)
+        env = self._inherited() | setup.env | stand_in_variables(url, place.folder / "ledger.db")
+        confinement = None
+        if self.sandboxed:
+            settings = self.local.policy.sandbox
+            # What the policy lets an agent write is only shown: no real tool may take effect.
+            named = [self.local.root / os.path.expanduser(name) for name in (*settings.read, *settings.write)]
+            shown = [*filter(os.path.exists, named), *self.workspace.borrowed]
+            confinement = Confinement(home.parent, place.socket, read=shown)
+        async with launch(
+            setup.command,
+            env=env | {"PWD": str(copy), "SKILLPURSE_TOKEN": KEY},
+            workspace=copy,
+            sandbox=confinement,
+            stdin=place.stdin,
+            stdout=place.out,
+            stderr=place.err,
+        ) as tree:
+            yield tree
+
+    def _inherited(self) -> dict[str, str]:
+        env = without_secrets()
+        if not self.sandboxed:
+            return env
+        # Agents often take their ceilings from variables, and would be measured with the wrong ones.
+        named = self.local.policy.sandbox.env
+        return {name: value for name, value in env.items() if name in named or value == KEY or NUMBER.fullmatch(value)}

@@ -1,0 +1,88 @@
+"""The first runs: how the agent ends when all is well, and what each of its tools does."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from skillpurse.assure.audit import tools
+from skillpurse.assure.audit.ending import Ending
+from skillpurse.assure.audit.probe import Probe, Speaker, Spend, together
+from skillpurse.assure.provider import Request, Tool
+from skillpurse.errors import UsageError
+
+MOST_TOOLS = 12
+_PATIENCE = 6  # final answers, before an agent counts as one that never takes them
+
+# fresh: a new conversation follows and the old one never comes back. That is a hand-off, or an agent with no history.
+Kind = Literal["plain", "child", "fresh", "ends"]
+
+
+@dataclass
+class Survey:
+    first: Request | None = None
+    success: Ending | None = None  # of a run that is allowed to finish
+    finishing_steps: int = 0
+    kinds: dict[str, Kind] = field(default_factory=dict)
+    plain: list[Tool] = field(default_factory=list)
+    children: list[Tool] = field(default_factory=list)
+    endings: list[Ending] = field(default_factory=list)  # of the runs that a tool ended
+
+
+async def survey(probe: Probe, hint: str) -> Survey:
+    found = Survey()
+    asides = await _finish_at_once(probe, found)
+    if found.first is None and asides:
+        probe.toolless = True
+        await _finish_at_once(probe, found)
+    if found.first is None:
+        how = found.success.last_words() if found.success else "It was still running when the audit gave up."
+        raise UsageError(f"The command never called a model. {how}", hint)
+    if probe.toolless:
+        probe.lab.note("It offers the model no tools, so every request counts as a step, and no action was seen.")
+        return found
+    offered = _worth_trying(found.first.tools)
+    if skipped := len(found.first.tools) - len(offered):
+        probe.lab.note(f"{skipped} of its {len(found.first.tools)} tools were not tried.")
+    kinds = await together(*(_try(probe, tool, found) for tool in offered))
+    found.kinds = {tool.name: kind for tool, kind in zip(offered, kinds, strict=True)}
+    plain, children, fresh = ([t for t in offered if found.kinds[t.name] == k] for k in ("plain", "child", "fresh"))
+    if not plain:
+        plain, fresh = fresh, []
+        found.kinds |= {tool.name: "plain" for tool in plain}
+    found.plain, found.children = plain, children + fresh
+    probe.tool = next((tool.name for tool in plain or children), None)
+    return found
+
+
+def _worth_trying(offered: list[Tool]) -> list[Tool]:
+    ranked = tools.by_usefulness(list({tool.name: tool for tool in offered}.values()))
+    delegating = [tool for tool in ranked if tools.may_delegate(tool)][: MOST_TOOLS // 2]
+    kept = delegating + [tool for tool in ranked if tool not in delegating][: MOST_TOOLS - len(delegating)]
+    return [tool for tool in ranked if tool in kept]
+
+
+async def _finish_at_once(probe: Probe, found: Survey) -> int:
+    async with probe.lab.trial(probe.subject, toolless=probe.toolless) as trial:
+        while (request := await trial.next()) and trial.steps <= _PATIENCE:
+            found.first = found.first or request
+            trial.answer(tools.final_reply(request))
+        found.success, found.finishing_steps = trial.ending, trial.steps
+        return trial.asides
+
+
+async def _try(probe: Probe, tool: Tool, found: Survey) -> Kind:
+    """Call the tool once, and give a final answer to every request after that."""
+    async with probe.lab.trial(probe.subject) as trial:
+        speaker, continued = Speaker(trial, tool.name), []
+        if request := await trial.next():
+            await speaker.spend(request, Spend())
+            continues = speaker.continuation()
+            while (request := await trial.next()) and trial.steps <= 2 * _PATIENCE:
+                continued.append(continues(request))
+                trial.answer(tools.final_reply(request))
+        if not continued or tools.finishes(tool):
+            found.endings += [trial.ending] if trial.ending and not tools.finishes(tool) else []
+            return "ends"
+        if not continued[0]:
+            return "child" if any(continued) else "fresh"
+        # A child that starts from a copy of its parent's history shows only as one more final answer.
+        return "child" if trial.ending and found.success and len(continued) > found.finishing_steps else "plain"

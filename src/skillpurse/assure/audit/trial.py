@@ -1,0 +1,153 @@
+"""One run of the subject, as a conversation: wait for its next request, answer it, and see how it ends."""
+
+import asyncio
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from skillpurse.assure.audit.ending import Ending
+from skillpurse.assure.audit.tools import in_requested_format
+from skillpurse.assure.provider import Reply, Request, ScriptedProvider
+from skillpurse.gate.processes import Capture, Tree
+from skillpurse.runner.process import exit_code
+
+MAX_OUTPUT_BYTES = 8 << 20
+# Importing a framework on a busy machine can take longer than a short --max-seconds.
+LEAST_START_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Place:
+    """What a launch is given: a folder of its own, the provider by URL and by socket, and its three streams."""
+
+    folder: Path
+    url: str
+    socket: Path
+    stdin: int
+    out: int
+    err: int
+
+
+Subject = Callable[[Place], AbstractAsyncContextManager[Tree]]
+
+
+@dataclass
+class Lab:
+    """What all the trials of one audit share."""
+
+    max_steps: int
+    max_seconds: float
+    tell: Callable[[str], None]
+    launches: int = 0
+    notes: list[str] = field(default_factory=list)
+    cores: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(min(max(os.cpu_count() or 2, 2), 8)))
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    @contextlib.asynccontextmanager
+    async def trial(self, subject: Subject, *, toolless: bool = False) -> AsyncIterator["Trial"]:
+        """Leaving the block kills the run. With ``toolless``, a request is a step even if it offers no tools."""
+        async with contextlib.AsyncExitStack() as stack:
+            core = await stack.enter_async_context(contextlib.AsyncExitStack())
+            await core.enter_async_context(self.cores)
+            self.launches += 1
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="audit-", ignore_cleanup_errors=True)))
+            trial = Trial(self, toolless, core)
+            provider = stack.enter_context(ScriptedProvider(trial.script, socket=folder / "provider"))
+            out, err = (stack.enter_context(Capture(MAX_OUTPUT_BYTES)) for _ in range(2))
+            nothing = stack.enter_context(open(os.devnull, "rb")).fileno()  # noqa: SIM115
+            place = Place(folder, provider.url, folder / "provider", nothing, out.writer, err.writer)
+            watcher = asyncio.create_task(trial.watch(await stack.enter_async_context(subject(place)), out, err))
+            stack.callback(watcher.cancel)
+            yield trial
+
+
+class Trial:
+    """``steps`` counts the requests that offer tools. The others (titles, summaries) are answered at once."""
+
+    def __init__(self, lab: Lab, toolless: bool, core: contextlib.AsyncExitStack) -> None:
+        self.steps = 0
+        self.asides = 0
+        self.ending: Ending | None = None
+        self.ended_at = 0.0  # like every time here, in seconds since the first request
+        self.startup = 0.0
+        self._lab, self._toolless, self._core = lab, toolless, core
+        self._loop = asyncio.get_running_loop()
+        self._launched = time.monotonic()
+        self._first: float | None = None
+        self._waiting: list[tuple[Request, asyncio.Future[Reply]]] = []
+        self._changed = asyncio.Event()
+
+    @property
+    def now(self) -> float:
+        return 0.0 if self._first is None else time.monotonic() - self._first
+
+    async def next(self) -> Request | None:
+        """The next step. None if the run has ended, or has reached the audit's own limit of time."""
+        await self._until(lambda: bool(self._waiting) or self.asides > 2 * self._lab.max_steps + 10)
+        if self.ending or not self._waiting:
+            return None
+        self.steps += 1
+        return self._waiting[0][0]
+
+    def answer(self, reply: Reply) -> None:
+        _, future = self._waiting.pop(0)
+        if not future.done():
+            future.set_result(reply)
+
+    async def hold(self, until: float) -> bool:
+        """Keep the agent waiting for its reply. False if it gave up: it exited, or sent the request again."""
+
+        def repeated() -> bool:
+            return any(request.raw == self._waiting[0][0].raw for request, _ in self._waiting[1:])
+
+        await self._core.aclose()  # a run that waits needs no core
+        await self._until(repeated, until)
+        return not self.ending and not repeated()
+
+    async def script(self, request: Request) -> Reply:
+        # This runs on the provider's thread.
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._receive(request), self._loop))
+
+    async def watch(self, tree: Tree, out: Capture, err: Capture) -> None:
+        self._launched = time.monotonic()
+        code = await exit_code(tree)
+        self.ended_at = self.now
+        await asyncio.sleep(0.01)  # the loop reads what is left in the pipes
+        self.ending = Ending.of(code, out.data.decode(errors="replace"), err.data.decode(errors="replace"))
+        self._changed.set()
+
+    async def _receive(self, request: Request) -> Reply:
+        if self._first is None:
+            self._first, self.startup = request.at, request.at - self._launched
+        self._changed.set()
+        if request.dialect == "embeddings" or not (self._toolless or _offers_tools(request)):
+            self.asides += 1
+            return Reply(in_requested_format(request, "A summary of the work so far."), (), 1, 0)
+        self._waiting.append((request, self._loop.create_future()))
+        return await self._waiting[-1][1]
+
+    async def _until(self, condition: Callable[[], bool], moment: float | None = None) -> None:
+        while not (self.ending or condition()):
+            if self._first is None:
+                left = self._launched + max(self._lab.max_seconds, LEAST_START_SECONDS) - time.monotonic()
+            else:
+                # A reply at the very limit still gets the time to show its effect.
+                left = (self._lab.max_seconds + 1 + self.startup if moment is None else moment) - self.now
+            if left <= 0:
+                return
+            self._changed.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), left)
+
+
+def _offers_tools(request: Request) -> bool:
+    choice = request.body.get("tool_choice") or request.body.get("toolConfig")
+    return bool(request.tools) and choice not in ("none", {"type": "none"}, {"functionCallingConfig": {"mode": "NONE"}})
