@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,17 +32,17 @@ def preflight(command: Sequence[str], sandboxed: bool) -> None:
 async def execute(session: "Session", command: Sequence[str], *, sandboxed: bool) -> int:
     """Run the agent until nothing of its tree is left. Returns its exit code, or 128 + N for a signal."""
     terminal = on_terminal()
-    with _interrupts(session) as signals:
-        async with launch_in_run(session, command, sandboxed=sandboxed, terminal=terminal) as tree:
-            enders = [
-                asyncio.create_task(_end_when_stopped(session, tree)),
-                asyncio.create_task(_end_when_interrupted(signals, tree, terminal)),
-            ]
-            try:
-                return await exit_code(tree)
-            finally:
-                for ender in enders:
-                    ender.cancel()
+    signals = _hear_interrupts(session)
+    async with launch_in_run(session, command, sandboxed=sandboxed, terminal=terminal) as tree:
+        enders = [
+            asyncio.create_task(_end_when_stopped(session, tree)),
+            asyncio.create_task(_end_when_interrupted(signals, tree, terminal)),
+        ]
+        try:
+            return await exit_code(tree)
+        finally:
+            for ender in enders:
+                ender.cancel()
 
 
 async def _end_when_stopped(session: "Session", tree: Tree) -> None:
@@ -69,20 +69,16 @@ def _in_foreground() -> bool:
     return False
 
 
-@contextlib.contextmanager
-def _interrupts(session: "Session") -> Iterator[asyncio.Queue[int]]:
-    loop = asyncio.get_running_loop()
+def _hear_interrupts(session: "Session") -> asyncio.Queue[int]:
+    """The handlers stay until the caller sets its own again, so that there is no moment with none."""
     signals: asyncio.Queue[int] = asyncio.Queue()
 
-    def receive(number: int, _: object) -> None:
+    def receive(number: int) -> None:
         session.interrupted = True
-        loop.call_soon_threadsafe(signals.put_nowait, number)
+        signals.put_nowait(number)
 
-    # Under nohup, SIGHUP must stay ignored.
-    wanted = [number for number in INTERRUPTS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, receive) for number in wanted}
-    try:
-        yield signals
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    for number in INTERRUPTS:
+        # Under nohup, SIGHUP must stay ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, receive, number)
+    return signals

@@ -83,7 +83,7 @@ async def launch(
     notes += [gap for gap in plan.gaps if gap not in notes]
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(plan.guard.standing_by())
-        stack.callback(lambda: notes.extend(plan.guard.check()))
+        stack.callback(lambda: notes.extend(f"files: {finding}" for finding in plan.guard.check()))
         stack.push_async_callback(network.close)
         wrapper = system.wrap(plan.view)
         try:

@@ -6,8 +6,11 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from skillpurse.errors import UsageError
+from skillpurse.folders import state_folder
 from skillpurse.gate.processes import Stream, Tree
 from skillpurse.runner import profiles
+from skillpurse.runner.models import split_model
 from skillpurse.runner.process import launch
 from skillpurse.runner.profiles.reserved import stand_ins
 from skillpurse.runner.sandbox import GATE_URL, HOME, Confinement
@@ -42,7 +45,7 @@ async def launch_in_run(
     scratch = session.scratch / "agent"
     home = scratch / "home"
     url = GATE_URL if sandboxed else session.url
-    api, _, model = (session.policy.model or "").partition(":")
+    api, model = _model(session)
     holds = {"sandboxed": sandboxed, "tools": session.has_tools, "model": model, api: model}
     values = {"url": url, "token": session.token, "home": HOME if sandboxed else str(home), "model": model}
     setup = profiles.set_up(command, [condition for condition, value in holds.items() if value], values)
@@ -66,6 +69,13 @@ async def launch_in_run(
         yield tree
 
 
+def _model(session: "Session") -> tuple[str, str]:
+    try:
+        return split_model(session.policy.model, session.policy, session.task)
+    except UsageError:
+        return "", ""
+
+
 async def _confinement(session: "Session", scratch: Path, files: dict[str, str]) -> Confinement:
     settings = session.policy.sandbox
     sources = [source.path for source in session.policy.skills.sources if source.path]
@@ -73,6 +83,9 @@ async def _confinement(session: "Session", scratch: Path, files: dict[str, str])
         [session.root / os.path.expanduser(path) for path in paths]
         for paths in (settings.read, settings.write, sources)
     )
+    # It can be hidden only once it exists, and the host may need it during the run.
+    if any(state_folder().resolve().is_relative_to(path.resolve()) for path in (session.workspace, *write)):
+        state_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
     return Confinement(
         scratch,
         gate=await session.unix_socket(),

@@ -99,13 +99,13 @@ class Plan:
         for path in map(os.path.abspath, self.wanted.private):
             real = self.guard.keep_links(path)
             if not os.path.lexists(real):
-                continue
-            if within(self.workspace, real):
-                if self.view.shows(real):
-                    self.gaps.append(f"{real} holds the workspace, so the agent can read and change what is in it")
-                continue
-            self.view.clear(real)
-            self._hide(real, self._closed)
+                # SQLite would play back a journal that an agent had put beside the store.
+                self.guard.protect(real)
+            elif not within(self.workspace, real):
+                self.view.clear(real)
+                self._hide(real, self._closed)
+            elif self.view.shows(real):
+                self.gaps.append(f"files: {real} holds the workspace, so the agent can read and change it")
         if self.view.shows(others := os.path.realpath(tempfile.gettempdir())):
             self.gaps.append(f"files: the agent can reach other runs' temporary files, in {others}")
         self._hide(self.scratch)
@@ -123,7 +123,7 @@ class Plan:
                 self._hide(path, self._closed)
         for path in granted:
             if not os.path.isdir(path) and not os.path.isfile(path):
-                self.gaps.append(f"{path}, a socket or a device that the policy passes in")
+                self.gaps.append(f"files: the policy passes in {path}, which is a socket or a device")
         # Its owner could open it from inside, and read what the walk could not see.
         for path in self.survey.unlisted:
             self._hide(path)
@@ -178,11 +178,13 @@ class Plan:
             paths += parts if within(self.workspace, os.path.realpath(prefix)) else [prefix]
         if self.view.writable(self._home):
             paths += [f"{self._home}/{name}" for name in START_UP_FILES]
-        for path in paths:
+        for path in sorted(paths):
             if not within(self.workspace, os.path.realpath(path)):
                 self.guard.protect(path)
             elif self.view.writable(os.path.realpath(path)):
-                self.gaps.append(f"{path} is trusted by the host and holds the workspace, so the agent can change it")
+                self.gaps.append(
+                    f"files: the host trusts {path}, which holds the workspace, so the agent can change it"
+                )
         # A link put in place of one of these would open some other folder to the next run.
         for path in map(os.path.abspath, self.wanted.write):
             if os.path.isdir(real := self.guard.keep_links(path)):

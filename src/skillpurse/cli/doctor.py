@@ -1,0 +1,174 @@
+"""``doctor``: whether a run would work here. It changes nothing, and calls no provider."""
+
+import os
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from skillpurse.cli.command import command
+from skillpurse.cli.output import print_json, say
+from skillpurse.errors import SkillpurseError, UsageError
+from skillpurse.gateway.dialect import Api
+from skillpurse.policy import Policy
+from skillpurse.policy_file import LocalPolicy, load_policy
+
+UNSENT = ", so the call was not sent"
+APIS: dict[str, Api] = {"openai-chat": "openai", "openai": "openai", "anthropic": "anthropic", "google": "google"}
+
+
+class Finding(NamedTuple):
+    status: Literal["ok", "warning", "fault"]
+    detail: str
+    fix: str | None = None
+
+
+@command()
+def doctor(args: Namespace) -> int:
+    """Check the policy, the store, the sandbox, the providers' keys, prices and skills. Exits 1 on a fault."""
+    try:
+        local = load_policy()
+        findings = {"policy": Finding("ok", str(local.path or "None here, so the defaults apply."))}
+    except SkillpurseError as error:
+        local = LocalPolicy(Policy(), Path.cwd(), None)
+        findings = {"policy": Finding("fault", f"{error.message} The other checks use the defaults.", error.fix)}
+    checks = {"store": _store, "sandbox": _sandbox, "keys": _keys, "prices": _prices, "skills": _skills}
+    findings |= {name: _attempt(check, local) for name, check in checks.items()}
+    passed = all(finding.status != "fault" for finding in findings.values())
+    if args.json:
+        print_json({"passed": passed, "checks": [{"name": name} | each._asdict() for name, each in findings.items()]})
+    else:
+        for name, (status, detail, fix) in findings.items():
+            lines = [detail, *(line.removeprefix("  ") for line in (fix or "").splitlines())]
+            say(f"{name:<9}{status:<9}" + f"\n{'':<18}".join(lines))
+    return 0 if passed else 1
+
+
+def _attempt(check: Callable[[LocalPolicy], Finding], local: LocalPolicy) -> Finding:
+    try:
+        return check(local)
+    except SkillpurseError as error:
+        return Finding("fault", error.message.removesuffix(" Nothing ran.").replace(UNSENT, ""), error.fix)
+    except OSError as error:
+        return Finding("fault", f"{error}.")
+
+
+def _store(_: LocalPolicy) -> Finding:
+    from skillpurse.gate.tasks import find_tasks
+    from skillpurse.ledger.client import Ledger
+
+    ledger = Ledger.open()
+    try:
+        has_tasks = next(find_tasks(ledger), None) is not None
+        address, tenant = ledger.store.address, ledger.tenant
+    finally:
+        ledger.close()
+    if "://" in address or os.path.exists(address):
+        return Finding("ok", f"{address}, tenant {tenant}{'' if has_tasks else ', no tasks yet'}.")
+    if not os.access(folder := next(each for each in Path(address).parents if each.exists()), os.W_OK):
+        return Finding("fault", f"{address} can't be made: {folder} is not writable.", "Correct SKILLPURSE_STORE.")
+    return Finding("ok", f"{address} doesn't exist yet. The first `task create` makes it.")
+
+
+def _sandbox(local: LocalPolicy) -> Finding:
+    import asyncio
+    import subprocess
+    import tempfile
+
+    from skillpurse.gate.processes import PYTHON
+    from skillpurse.gateway.upstreams import Upstreams
+    from skillpurse.runner.process import exit_code, launch
+    from skillpurse.runner.sandbox import Confinement
+
+    settings = local.policy.sandbox
+    read, write = (
+        [local.root / os.path.expanduser(path) for path in paths] for paths in (settings.read, settings.write)
+    )
+    providers = list(Upstreams(local.policy.providers, os.environ).addresses())
+    gaps = [f"{host} is reachable, unmetered" for host in settings.hosts]
+
+    async def probe(scratch: Path) -> int:
+        wanted = Confinement(scratch, hosts=settings.hosts, forbidden=providers, read=read, write=write)
+        words = [PYTHON, "-I", "-c", "import os, sys; sys.exit(not os.access('.', os.W_OK))"]
+        async with launch(
+            words, env={}, workspace=Path.cwd(), sandbox=wanted, stdin=subprocess.DEVNULL, uncovered=gaps
+        ) as tree:
+            return await exit_code(tree)
+
+    with tempfile.TemporaryDirectory(prefix="skillpurse-") as scratch:
+        read_only = asyncio.run(probe(Path(scratch)))
+    if read_only:
+        fix = "Run as the folder's owner. In the sandbox, root has no rights over other users' files."
+        return Finding("warning", "It starts, but an agent could not write to this folder.", fix)
+    if gaps:
+        return Finding("warning", f"It starts. Uncovered: {'; '.join(gaps)}.")
+    return Finding("ok", "It starts, and its only network is the gate.")
+
+
+def _model(policy: Policy) -> tuple[Api, str] | None:
+    from skillpurse.runner.models import split_model
+
+    if policy.model is None:
+        return None
+    dialect, name = split_model(policy.model, policy, "ID")
+    return APIS[dialect], name
+
+
+def _keys(local: LocalPolicy) -> Finding:
+    from skillpurse.gateway.refusals import Refusal
+    from skillpurse.gateway.upstreams import Upstreams
+
+    policy = local.policy
+    upstreams = Upstreams(policy.providers, os.environ)
+    needed = {each.key_env for each in (*policy.providers.values(), *policy.mcp.values()) if each.key_env}
+    present = sorted(name for name in upstreams.key_variables() | needed if os.environ.get(name, "").strip())
+    if missing := sorted(needed.difference(present)):
+        return Finding("fault", f"The policy needs {', '.join(missing)}.", "Set that where skillpurse runs.")
+    if model := _model(policy):
+        try:
+            upstreams.choose(*model)
+        except Refusal as refusal:
+            return Finding("fault", f"For {policy.model}: {refusal.message.replace(UNSENT, '')}")
+    if present:
+        return Finding("ok", f"Set, and not tried at the provider: {', '.join(present)}.")
+    if model:
+        return Finding("ok", f"None is set, and the provider of {policy.model} may need none.")
+    return Finding("warning", "No provider's key is set.", "Set OPENAI_API_KEY, ANTHROPIC_API_KEY or GEMINI_API_KEY.")
+
+
+def _prices(local: LocalPolicy) -> Finding:
+    from skillpurse.gate.prices import PriceList, describe_price_data
+    from skillpurse.gateway.refusals import Refusal
+    from skillpurse.gateway.upstreams import Upstreams
+
+    policy = local.policy
+    prices = PriceList(policy.prices)
+    for name in policy.prices:
+        prices.resolve(name)
+    if (model := _model(policy)) is None:
+        return Finding("ok", describe_price_data())
+    try:
+        url = Upstreams(policy.providers, os.environ).choose(*model).base_url
+    except Refusal:
+        url = ""
+    prices.resolve(model[1], url)
+    return Finding("ok", f"{model[1]} has a price. {describe_price_data()}")
+
+
+def _skills(local: LocalPolicy) -> Finding:
+    from skillpurse.skills.catalog import read_catalog
+    from skillpurse.skills.pins import read_lock
+
+    catalog = read_catalog(local.policy.skills, local.root, read_lock(local.root), reread=True)
+    for failure in catalog.failures.values():
+        raise failure
+    counts = Counter(skill.standing for skill in catalog.skills)
+    summary = ", ".join(f"{count} {standing}" for standing, count in counts.items()) + "." if counts else "None found."
+    if changed := [skill.name for skill in catalog.skills if skill.standing == "digest_mismatch"]:
+        raise UsageError(
+            f"Changed since pinned: {', '.join(changed[:10])}.", "See what changed:  skillpurse skills check"
+        )
+    if counts["unpinned"] or counts["invalid"]:
+        return Finding("warning", f"{summary} Only pinned skills load.", "Review and pin them:  skillpurse skills lock")
+    return Finding("ok", summary)

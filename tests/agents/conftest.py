@@ -1,0 +1,1 @@
+from tests.support.sandbox import site  # noqa: F401

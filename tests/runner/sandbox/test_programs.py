@@ -1,0 +1,108 @@
+"""Programs run wherever they are installed, and bring nothing else of the host's with them."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import need
+from tests.support.sandbox import need_sandbox
+
+
+def write(path, text, mode=0o644):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(mode)
+    return path
+
+
+@pytest.fixture
+def user(site):
+    site.approve()
+    return site.home.folder / "home"
+
+
+def test_a_virtual_environment_under_home_with_editable_installs(site, user):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", user / "env"], check=True)
+    [packages] = (user / "env").glob("lib/*/site-packages")
+    write(packages / "flat.pth", f"{user / 'flat'}\n")
+    write(user / "flat/one/__init__.py", "WORD = 'one'")
+    write(user / "flat/one/.env", "dummy-secret")
+    write(user / "flat/keys.txt", "dummy-secret")
+    write(packages / "__editable___two_finder.py", f"MAPPING: dict[str, str] = {{'two': '{user}/mapped/two'}}\n")
+    write(user / "mapped/two/__init__.py", "two")
+    reads = f"cat {user}/mapped/two/__init__.py {user}/flat/keys.txt {user}/flat/one/.env"
+    script = f"#!{user}/env/bin/python\nimport one, os\nprint(one.WORD, flush=True)\nos.system({reads!r})"
+    (user / "bin").mkdir()
+    (user / "bin/agent").symlink_to(write(user / "env/bin/agent", script, 0o755))
+    assert site.exec(user / "bin/agent").stdout == "one\ntwo"
+    assert site.result["uncovered"] == []
+
+
+@pytest.mark.parametrize("wrap", [[], ["env", "A=1"], ["timeout", "60"], "sh"], ids=str)
+def test_a_script_outside_the_workspace_brings_its_modules_and_not_its_neighbours(site, user, wrap):
+    folder = site.home.folder
+    write(folder / "helper.py", "WORD = 'helped'")
+    secret = write(folder / "secret.txt", "dummy-secret")
+    script = write(folder / "agent.py", "import helper, os, sys; print(helper.WORD, os.path.exists(sys.argv[1]))")
+    command = [sys.executable, "-u", str(script), str(secret)]
+    command = ["sh", "-c", f"cd . && {' '.join(command)}"] if wrap == "sh" else [*wrap, *command]
+    assert site.exec(*command).stdout == "helped False\n"
+
+
+def test_a_node_program_in_an_npm_prefix(site, user):
+    need(shutil.which("node"), "Node is missing")
+    modules = user / "prefix/lib/node_modules"
+    write(modules / "word/index.js", "module.exports = 'from npm'")
+    write(modules / "agent/cli.js", "#!/usr/bin/env node\nconsole.log(require('word'))", 0o755)
+    (user / "prefix/bin").mkdir()
+    (user / "prefix/bin/agent").symlink_to("../lib/node_modules/agent/cli.js")
+    path = {"PATH": f"{user}/prefix/bin:{site.home.env['PATH']}"}
+    assert site.exec("agent", env=path).stdout == "from npm\n"
+    assert site.sh("echo agent | sh", env=path) == "from npm\n"
+
+
+def test_a_file_that_an_agent_planted_opens_nothing_to_the_next_run(site, user):
+    secret = write(user / ".ssh/id", "dummy-secret")
+    (site.work / "agent.sh").symlink_to(secret)
+    write(site.work / ".venv/pyvenv.cfg", f"home = {user}/.ssh/bin\n")
+    write(site.work / ".venv/lib/python3.11/site-packages/a.pth", f"{user}\n{user}/.ssh\n")
+    (site.work / ".venv/share").symlink_to(user / ".ssh")
+    write(site.work / ".venv/bin/agent", f"#!/bin/sh\ncat {secret} agent.sh\n:", 0o755)
+    assert site.sh(".venv/bin/agent; sh agent.sh 2>&1; :").count("dummy-secret") == 0
+    assert "dummy-secret" in site.sh(".venv/bin/agent", sandboxed=False)
+
+
+def test_a_workspace_with_an_odd_name_behind_a_link(site, user):
+    (real := site.home.folder / "wörk 'space' $x").mkdir()
+    site.work = site.home.folder / "link"
+    site.work.symlink_to(real)
+    site.commit_all()
+    (real / ".env").write_text("dummy-secret")
+    assert site.sh("cat .env; git status -s; echo made > made") == ""
+    assert (real / "made").read_text() == "made\n"
+
+
+@pytest.mark.parametrize("bwrap", [None, "echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1", "exit 0"])
+def test_with_no_sandbox_nothing_runs(site, user, bwrap):
+    programs = site.home.folder / "programs"
+    write(programs / "agent", "#!/bin/sh\n: > ran\n", 0o755)
+    if bwrap:
+        write(programs / "bwrap", f"#!/bin/sh\n{bwrap}\n", 0o755)
+    words = ["exec", "--task", "t", "--result", site.result_file]
+    refused = site.home.run(*words, "--", "agent", env={"PATH": str(programs)}, code=125)
+    assert "bubblewrap" in refused.stderr
+    assert "--no-sandbox" in refused.stderr
+    assert ("uid map" in refused.stderr) == ("uid map" in str(bwrap))
+    assert (site.result["status"], site.result["agent_exit"]) == ("unavailable", None)
+    assert not (site.work / "ran").exists()
+    site.home.run(*words, "--no-sandbox", "--", "agent", env={"PATH": str(programs)})
+    assert (site.work / "ran").exists()
+    assert site.result["uncovered"]
+
+
+def test_an_agent_that_fails_like_bubblewrap_has_only_failed(site, user):
+    need_sandbox()
+    assert "bwrap: No permissions" in site.exec("sh", "-c", "echo 'bwrap: No permissions' >&2; exit 125", code=1).stderr
+    assert (site.result["status"], site.result["agent_exit"]) == ("failed", 125)
