@@ -1,0 +1,230 @@
+"""A second, simpler account of the ledger's rules, which shares no logic with them.
+
+The rules keep running totals. The judge keeps only a list of calls, and adds them up afresh for each question.
+"""
+
+from dataclasses import dataclass
+
+LEASE_MS = 10_000
+SURE_LEASE_MS = 7_000  # a run heard from this recently is alive; up to LEASE_MS, the ledger may choose
+
+
+@dataclass
+class Entry:
+    task: str
+    run: str
+    is_step: bool
+    state: str
+    hold: dict
+    charged: dict
+    target: str | None = None
+    effect: str | None = None
+    deadline: int = 0
+    reported: bool = False
+
+
+@dataclass
+class Lease:
+    task: str
+    implicit: bool
+    heard: int
+    state: str = "running"
+    stopped: bool = False
+
+
+def nothing():
+    return {"cost": 0, "tokens": 0}
+
+
+class Judge:
+    def __init__(self):
+        self.limits = {}
+        self.states = {}
+        self.tenant_limit = None
+        self.entries = {}
+        self.leases = {}
+        self.changes = set()
+
+    def spent(self, unit, task=None):
+        return sum(entry.charged[unit] for entry in self.entries.values() if task in (None, entry.task))
+
+    def held(self, unit, task=None):
+        return sum(
+            e.hold[unit] for e in self.entries.values() if e.state in ("held", "uncertain") and task in (None, e.task)
+        )
+
+    def count(self, task, is_step):
+        return sum(entry.task == task and entry.is_step == is_step for entry in self.entries.values())
+
+    def aimed_at(self, task, target):
+        return sum(entry.task == task and entry.target == target for entry in self.entries.values())
+
+    def unresolved(self, task):
+        return {name for name, entry in self.entries.items() if entry.task == task and entry.state == "uncertain"}
+
+    def fits(self, task, cost, tokens):
+        for unit, amount, scope, limit in (
+            ("cost", cost, task, self.limits[task]["cost"]),
+            ("tokens", tokens, task, self.limits[task].get("tokens")),
+            ("cost", cost, None, self.tenant_limit),
+        ):
+            if limit is not None:
+                spent = self.spent(unit, scope)
+                if (amount or spent > limit) and spent + self.held(unit, scope) + amount > limit:
+                    return False
+        return True
+
+    def counts_fit(self, task, is_step, targets):
+        limits = self.limits[task]
+        most, each = limits.get("steps" if is_step else "actions"), limits.get("per_target")
+        if most is not None and self.count(task, is_step) + len(targets) > most:
+            return False
+        named = [target for target in targets if target is not None]
+        return each is None or all(self.aimed_at(task, target) + named.count(target) <= each for target in named)
+
+    def pass_time(self, now, has_lapsed):
+        for run, lease in self.leases.items():
+            silent = now - lease.heard
+            if (
+                lease.state == "running"
+                and silent > SURE_LEASE_MS
+                and (silent > LEASE_MS or has_lapsed(lease.task, run))
+            ):
+                self.abandon(run)
+                lease.state = "lapsed"
+
+    def abandon(self, run):
+        for entry in self.entries.values():
+            if entry.run == run and entry.state == "held":
+                self.give_up_on(entry)
+
+    def give_up_on(self, entry):
+        entry.state, entry.charged = ("uncertain", nothing()) if entry.effect else ("assumed", dict(entry.hold))
+
+    def hear(self, command, outcome, now):
+        """Check the outcome that the rules gave, and keep up."""
+        getattr(self, type(command).__name__)(command, outcome, type(outcome).__name__, now)
+
+    def CreateTask(self, command, outcome, answer, now):
+        self.limits.setdefault(command.task, dict(command.ceilings))
+        self.states.setdefault(command.task, "open")
+
+    def LimitTenant(self, command, outcome, answer, now):
+        self.tenant_limit = command.cost
+
+    def Fund(self, command, outcome, answer, now):
+        assert answer == "Done", outcome
+        if command.id not in self.changes:
+            self.changes.add(command.id)
+            for name, amount in command.ceilings.items():
+                self.limits[command.task][name] += amount
+
+    def SetState(self, command, outcome, answer, now):
+        if command.id not in self.changes and self.states[command.task] != command.state:
+            self.changes.add(command.id)
+            self.states[command.task] = command.state
+
+    def OpenRun(self, command, outcome, answer, now):
+        self.leases.setdefault(command.run, Lease(command.task, command.implicit, now))
+
+    def Renew(self, command, outcome, answer, now):
+        if (lease := self.leases[command.run]).state != "finished":
+            lease.state, lease.heard = "running", now
+
+    def FinishRun(self, command, outcome, answer, now):
+        self.abandon(command.run)
+        self.leases[command.run].state = "finished"
+
+    def may_ask(self, command, now):
+        lease = self.leases[command.run]
+        if lease.stopped or lease.state == "finished" or self.states[command.task] != "open":
+            return False
+        lease.state, lease.heard = "running", now
+        return True
+
+    def refused(self, command, outcome, *, may_wait=False):
+        """Waiting is right only where other calls in flight could give something back."""
+        assert type(outcome).__name__ == "Refused", f"{command} does not fit, but got {outcome}"
+        if outcome.reason == "siblings":
+            assert may_wait and command.stage == "patient", outcome
+            assert any(entry.state == "held" for entry in self.entries.values()), "It waits for nobody."
+        else:
+            assert outcome.reason == "ceiling", outcome
+            lease = self.leases[command.run]
+            lease.stopped = not lease.implicit
+
+    def Admit(self, command, outcome, answer, now):
+        if known := self.entries.get(command.id):
+            assert (answer == "Admitted") == (known.state == "held"), f"A repeat of a {known.state} call: {outcome}"
+            return
+        if not self.may_ask(command, now):
+            assert answer == "Refused", f"A run that may admit nothing got {outcome}"
+            return
+        task, is_step = command.task, command.kind == "model"
+        attempts = {
+            e.state for e in self.entries.values() if command.effect and (e.task, e.effect) == (task, command.effect)
+        }
+        if "settled" not in attempts and attempts & {"held", "uncertain"}:
+            assert answer == ("Uncertain" if "uncertain" in attempts else "Refused"), f"{attempts}, but {outcome}"
+        elif not self.counts_fit(task, is_step, [command.target]):
+            self.refused(command, outcome)
+        elif "settled" in attempts:
+            assert answer == "Replayed", f"It has happened, but got {outcome}"
+            self.entries[command.id] = Entry(task, command.run, False, "replay", nothing(), nothing(), command.target)
+        else:
+            self.admit_new(command, outcome, answer, now)
+
+    def admit_new(self, command, outcome, answer, now):
+        stretch = command.stretch
+
+        def needs(units):
+            return command.cost + -(-units * (stretch.rate if stretch else 0) // 10**6), command.tokens + units
+
+        if answer != "Admitted":
+            enough = 0 if stretch is None else stretch.comfortable if outcome.reason == "siblings" else stretch.least
+            assert not self.fits(command.task, *needs(enough)), f"{command} fits, but got {outcome}"
+            self.refused(command, outcome, may_wait=True)
+            return
+        units = outcome.units or 0
+        assert stretch is None or stretch.least <= units <= stretch.want, outcome
+        assert (outcome.cost, outcome.tokens) == needs(units), f"{outcome} is not the bound of {command}"
+        assert self.fits(command.task, outcome.cost, outcome.tokens), f"{outcome} passes a limit"
+        hold = {"cost": outcome.cost, "tokens": outcome.tokens}
+        entry = Entry(command.task, command.run, command.kind == "model", "held", hold, nothing(), command.target)
+        entry.effect, entry.deadline = command.effect, now + command.timeout_ms
+        self.entries[command.id] = entry
+
+    def Charge(self, command, outcome, answer, now):
+        if f"{command.id}.0" in self.entries:
+            return
+        if not self.may_ask(command, now):
+            assert answer == "Refused", f"A run that may admit nothing got {outcome}"
+        elif not self.counts_fit(command.task, False, [action.target for action in command.actions]):
+            self.refused(command, outcome)
+        elif not self.fits(command.task, sum(action.cost for action in command.actions), 0):
+            self.refused(command, outcome, may_wait=True)
+        else:
+            assert answer == "Done", f"{command} fits, but got {outcome}"
+            for number, action in enumerate(command.actions):
+                charged = {"cost": action.cost, "tokens": 0}
+                entry = Entry(command.task, command.run, False, "own", nothing(), charged, action.target)
+                self.entries[f"{command.id}.{number}"] = entry
+
+    def Settle(self, command, outcome, answer, now):
+        entry = self.entries.get(command.id)
+        if entry is None or entry.run != command.run or entry.reported or entry.state == "replay":
+            return
+        entry.reported = True
+        if command.report == "happened":
+            entry.state, entry.charged = "settled", {"cost": command.cost, "tokens": command.tokens}
+        elif command.report == "not_happened" and entry.state != "settled":
+            entry.state, entry.charged = "released", nothing()
+        elif entry.state == "held":
+            self.give_up_on(entry)
+
+    def Reconcile(self, command, outcome, answer, now):
+        entry = self.entries[command.operation]
+        if entry.state == "uncertain" and command.happened:
+            entry.state, entry.charged = "settled", dict(entry.hold)
+        elif entry.state == "uncertain" and now >= entry.deadline:
+            entry.state = "released"
