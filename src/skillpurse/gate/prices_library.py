@@ -110,9 +110,13 @@ def _names(clause: types.MatchLogic, name: str) -> bool:
     match clause:
         case types.ClauseOr():
             return any(_names(part, name) for part in clause.or_)
+        case types.ClauseAnd():
+            return all(_names(part, name) for part in clause.and_)
         case types.ClauseStartsWith(starts_with=known) | types.ClauseContains(contains=known):
+            # A fine-tune's or a preview's name goes on freely.
+            open_ended = name.startswith("ft:") or known.endswith(("preview", "exp"))
             rest = name.partition(known.lower())[2]
-            return clause.is_match(name) and (name.startswith("ft:") or _SAME_MODEL.fullmatch(rest) is not None)
+            return clause.is_match(name) and (open_ended or _SAME_MODEL.fullmatch(rest) is not None)
         case _:
             return clause.is_match(name) or clause.is_match(re.sub(r"(20\d\d)(\d\d)(\d\d)$", r"\1-\2-\3", name))
 

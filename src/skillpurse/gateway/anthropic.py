@@ -133,7 +133,7 @@ def count(request: Json, asked: Ask, path: str) -> tuple[str, Json, str] | None:
 def read_reply(reading: Reading, reply: Any) -> None:
     reply = mapping(reply)
     _read_message(reading, reply)
-    reading.error = reply.get("type") == "error"
+    reading.error = bool(reply.get("error"))
     reading.counted = reading.finished = True
 
 

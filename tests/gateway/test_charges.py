@@ -1,0 +1,190 @@
+"""What a call is charged, in every dialect."""
+
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from skillpurse.assure.provider import Reply
+from tests.support import free_port, wait_until
+from tests.support.gateway import SIX_CENTS, events, head, request, stream_of
+
+CHAT_CHOICE = [{"index": 0, "message": {"role": "assistant", "content": "Hi"}, "finish_reason": "stop"}]
+
+
+def test_eight_six_cent_calls_on_ten_cents_make_one_dispatch(gated, provider, dialect, stream):
+    provider.script = lambda _: Reply("Done.", delay=0.1)
+    gate = gated(provider, SIX_CENTS, cost="0.10")
+    with ThreadPoolExecutor(8) as pool:
+        statuses = sorted(pool.map(lambda _: gate.call(dialect, stream=stream).status_code, range(8)))
+    assert statuses == [200] + [402] * 7
+    assert len(provider.requests) == 1
+    assert gate.ceilings()["cost"] == {
+        "limit": "0.10",
+        "spent": "0.06",
+        "held": "0.00",
+        "debt": "0.00",
+        "remaining": "0.04",
+    }
+
+
+def test_a_call_costs_the_same_streamed_or_not(gated, provider, dialect, stream):
+    provider.script = lambda _: Reply("Hi", input_tokens=30, cache_read=70, output_tokens=100, reasoning=6000)
+    gate = gated(provider)
+    assert gate.call(dialect, stream=stream).status_code == 200
+    assert gate.spent() == "0.091611"  # 30 at $3, 70 at $0.30 and 6,100 at $15
+    assert gate.spent("tokens") == 6200
+    assert gate.calls()[0].usage["output"] == 6100
+
+
+def test_anthropic_cache_tokens_are_billed_once(gated, provider, stream):
+    provider.script = lambda _: Reply("Hi", input_tokens=4, cache_write=10_000, output_tokens=500)
+    gate = gated(provider)
+    gate.call("messages", stream=stream)
+    assert (gate.spent(), gate.spent("tokens")) == ("0.045012", 10_504)
+
+
+def test_anthropic_hour_long_cache_searches_and_compaction_are_billed(gated, raw):
+    usage = {
+        "input_tokens": 100,
+        "output_tokens": 10,
+        "cache_creation_input_tokens": 3000,
+        "cache_creation": {"ephemeral_1h_input_tokens": 1000, "ephemeral_5m_input_tokens": 2000},
+        "server_tool_use": {"web_search_requests": 2},
+        "iterations": [
+            {"type": "compaction", "input_tokens": 900, "output_tokens": 90},
+            {"type": "message", "input_tokens": 100, "output_tokens": 10},
+        ],
+    }
+    raw.says({"type": "message", "content": [{"type": "text", "text": "Hi"}], "usage": usage})
+    gate = gated(raw, "")
+    gate.call("messages", model="claude-sonnet-4-5")
+    assert gate.spent() == "0.038"  # 1,000 at $3, 100 at $15, 1,000 at $6, 2,000 at $3.75, and two searches at 1¢
+
+
+@pytest.mark.parametrize(
+    ("usage", "cost"),
+    [
+        ({"prompt_tokens": 100, "completion_tokens": 10, "cost": 0}, "0.00045"),
+        ({"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 200}, "0.0018"),
+        ({"prompt_tokens": 100, "completion_tokens": 0, "prompt_tokens_details": {"cached_tokens": 900}}, "0.00003"),
+        ({"prompt_tokens": 100.0, "completion_tokens": 0, "prompt_tokens_details": None}, "0.0003"),
+    ],
+    ids=["cost of zero", "reasoning only in the total", "more cached than read", "floats and nulls"],
+)
+def test_cost_comes_from_the_token_counts(gated, raw, usage, cost):
+    raw.says({"choices": CHAT_CHOICE, "usage": usage})
+    gate = gated(raw)
+    gate.call("chat")
+    assert gate.spent() == cost
+
+
+def test_a_reply_with_no_usage_is_charged_its_hold(gated, provider, dialect, stream):
+    provider.script = lambda _: Reply("Hi", usage=False)
+    gate = gated(provider)
+    assert gate.call(dialect, stream=stream, limit=100).status_code == 200
+    [call] = gate.calls()
+    assert call.cost == call.hold_cost > 100 * 1500
+
+
+def test_usage_that_cannot_be_true_is_charged_the_hold(gated, raw):
+    gate = gated(raw)
+    for tokens in (-5, "12", None, 1.5, True, 10**30, [1]):
+        raw.says({"choices": CHAT_CHOICE, "usage": {"prompt_tokens": 3, "completion_tokens": tokens}})
+        assert gate.call("chat", limit=100).status_code == 200
+    raw.says({"choices": CHAT_CHOICE, "usage": {"prompt_tokens": 0, "completion_tokens": 0}})
+    gate.call("chat", limit=100)
+    assert [call.cost == call.hold_cost for call in gate.calls()] == [True] * 8
+
+
+def test_the_tier_that_served_the_call_sets_its_price(gated, raw):
+    gate = gated(raw, "")
+    for tier in ("priority", "default", "flex"):
+        usage = {"prompt_tokens": 100, "completion_tokens": 100}
+        raw.says({"choices": CHAT_CHOICE, "usage": usage, "service_tier": tier})
+        gate.call("chat", model="gpt-5", limit=100, service_tier="priority")
+    priority, default, flex = gate.calls()
+    assert priority.hold_cost > priority.cost == 2 * default.cost == 4 * flex.cost > 0
+
+
+def test_a_chat_stream_gets_no_usage_unless_it_asks(gated, provider):
+    provider.script = lambda _: Reply("Hi", input_tokens=10, output_tokens=10)
+    gate = gated(provider)
+    unasked = gate.call("chat", stream=True)
+    assert all(chunk["choices"] and "usage" not in chunk for chunk in events(unasked.text))
+    assert unasked.text.endswith("data: [DONE]\n\n")
+    asked = gate.call("chat", stream=True, stream_options={"include_usage": True})
+    assert events(asked.text)[-1]["usage"]["total_tokens"] == 20
+    assert [call.cost for call in gate.calls()] == [18_000, 18_000]
+
+
+def test_a_client_that_hangs_up_is_charged_the_real_usage(gated, raw, dialect):
+    first, *rest = stream_of(dialect, Reply("Hello there", input_tokens=10, output_tokens=20))
+    hung_up = threading.Event()
+    raw.answer = lambda _, out: (out.sendall(head() + first), hung_up.wait(60), out.sendall(b"".join(rest)))
+    gate = gated(raw)
+    with gate.connect(*request(dialect, stream=True)) as client:
+        assert client.recv(1)
+    hung_up.set()
+    assert [call.cost for call in gate.calls()] == [33_000]
+
+
+def test_the_providers_own_errors_cost_a_step_and_nothing_else(gated, provider, dialect, stream):
+    gate = gated(provider, SIX_CENTS, cost="0.10")
+    for status in (400, 429, 500, 529):
+        provider.script = lambda _, status=status: Reply("Overloaded.", status=status)
+        answer = gate.call(dialect, stream=stream)
+        assert (answer.status_code, answer.json()["error"]["message"]) == (status, "Overloaded.")
+    ceilings = gate.ceilings()
+    assert (ceilings["cost"]["remaining"], ceilings["tokens"]["spent"], ceilings["steps"]["spent"]) == ("0.10", 0, 4)
+
+
+def test_an_error_in_a_stream_is_free_only_before_any_output(gated, raw, dialect):
+    whole = stream_of(dialect, Reply("Hello there"))
+    error = b'event: error\ndata: {"type": "error", "error": {"message": "Overloaded."}}\n\n'
+    first_text = next(n for n, event in enumerate(whole) if b"Hello" in event)
+    gate = gated(raw, SIX_CENTS)
+    for sent in (whole[: min(first_text, 1)], whole[: first_text + 1]):
+        raw.says(b"".join(sent) + error)
+        assert "Overloaded." in gate.call(dialect, stream=True).text
+    assert [call.cost for call in gate.calls()] == [0, 6_000_000]
+
+
+def test_a_request_that_was_never_sent_is_free(gated):
+    gate = gated(None, SIX_CENTS, env={"OPENAI_BASE_URL": f"http://127.0.0.1:{free_port()}/v1"})
+    answer = gate.call("chat")
+    assert (answer.status_code, answer.json()["error"]["code"]) == (502, "provider_unreachable")
+    assert gate.ceilings()["cost"]["remaining"] == "1.00"
+
+
+def test_embeddings_are_charged_their_input(gated, provider):
+    provider.script = lambda _: Reply(input_tokens=7)
+    gate = gated(provider)
+    assert gate.http.post("/v1/embeddings", json={"model": "m", "input": ["one", "two"]}).status_code == 200
+    assert provider.requests[0].body == {"model": "m", "input": ["one", "two"]}
+    assert (gate.spent(), gate.spent("tokens")) == ("0.000021", 7)
+
+
+def test_an_unpriced_model_stops_the_run_with_the_lines_to_add(gated, provider, dialect):
+    gate = gated(provider)
+    answer = gate.call(dialect, model="gpt-5-mnii")
+    assert (answer.status_code, answer.json()["error"]["code"]) == (402, "unpriced_model")
+    assert not re.search(r"\d", answer.json()["error"]["message"])
+    [stop] = gate.gate.run.stops
+    assert stop.held_by == "unpriced_model"
+    assert '[prices."gpt-5-mnii"]' in str(stop)
+    assert gate.call(dialect).status_code == 402
+    assert not provider.requests
+
+
+def test_a_call_whose_client_left_while_it_waited_is_not_sent(gated, provider):
+    release = threading.Event()
+    provider.script = lambda _: release.wait(60) and Reply("Hi", input_tokens=1, output_tokens=1)
+    gate = gated(provider, cost="0.02")
+    with gate.connect(*request("chat", limit=1000)):
+        wait_until(lambda: provider.requests)
+        gate.connect(*request("chat", limit=1000)).close()
+        threading.Timer(1, release.set).start()
+        wait_until(lambda: gate.spent("steps") == 2)
+    assert len(provider.requests) == 1

@@ -1,0 +1,241 @@
+"""A hold is an upper bound, and a tight one."""
+
+import json
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+
+import pytest
+
+from skillpurse.assure.provider import Reply
+from tests.support.gateway import PRICED, request
+
+ALPHABETS = ["plain words ", "漢字の文章", "🧑‍🚀🇨🇭", "ﷺ", '"\\\n\t']
+FLAT = '[prices.m]\ninput = "3"\noutput = "15"\n'
+
+
+def test_a_provider_that_uses_all_it_may_never_passes_the_limit(gated, provider, dialect, stream):
+    bill = []
+
+    def greedy(asked):
+        read = len(unicodedata.normalize("NFKC", asked.text).encode()) + 20
+        bill.append(read * 300 + asked.max_output * 1500)
+        return Reply("…", input_tokens=read, output_tokens=asked.max_output, cut=True)
+
+    provider.script = greedy
+    gate = gated(provider, FLAT, cost="0.50")
+    for turn in range(100):
+        if gate.call(dialect, ALPHABETS[turn % 5] * 80, stream=stream).status_code == 402:
+            break
+    calls = gate.calls()
+    assert [call.cost for call in calls] == bill
+    assert all(call.cost <= call.hold_cost for call in calls)
+    assert 45_000_000 < sum(bill) <= 50_000_000
+
+
+@pytest.mark.parametrize("text", ALPHABETS)
+def test_no_alphabet_has_more_tokens_than_are_held(gated, provider, text):
+    provider.script = lambda r: Reply(input_tokens=len(unicodedata.normalize("NFKC", r.text).encode()), output_tokens=1)
+    gate = gated(provider, FLAT, cost="10")
+    gate.call("chat", text * 1000, limit=1)
+    [call] = gate.calls()
+    assert 1000 < call.tokens <= call.hold_tokens
+
+
+@pytest.mark.parametrize("counts", [True, False], ids=["count route", "no count route"])
+def test_a_growing_conversation_uses_nine_tenths_of_its_budget(gated, provider, dialect, counts):
+    provider.script = lambda _: Reply("An answer. " * 40)
+    gate = gated(provider, FLAT)
+    if not counts:
+        paths = {"/responses/input_tokens", "/v1/messages/count_tokens", "/v1beta/models/m:countTokens"}
+        for api in ("openai", "anthropic", "google"):
+            gate.caller.upstreams.choose(api, "m").cannot_count |= paths
+    turns = ["Begin."]
+    while gate.call(dialect, turns, system="Follow the rules of the house. " * 1300).status_code == 200:
+        turns += ["An answer. " * 40, "And what then? " * 10]
+    assert Decimal("0.94") < Decimal(gate.spent()) <= 1
+    assert all(call.cost <= call.hold_cost for call in gate.calls())
+
+
+def test_a_first_call_that_fits_only_by_the_providers_count_is_served(gated, provider, dialect):
+    gate = gated(provider, FLAT, cost="0.06")
+    assert gate.call(dialect, system="Follow the rules of the house. " * 1300).status_code == 200
+    [call] = gate.calls()
+    assert 10_000 < call.tokens <= call.hold_tokens
+
+
+def test_what_the_provider_counted_does_not_cover_another_conversation(gated, raw):
+    reply = {"choices": [{"message": {"content": "Hi"}}], "usage": {"prompt_tokens": 50, "completion_tokens": 1}}
+    raw.says(reply)
+    gate = gated(raw, FLAT, cost="0.05")
+    assert gate.call("chat", ["a" * 10_000]).status_code == 200
+    assert gate.call("chat", ["a" * 10_000, "Hi", "b" * 10_000]).status_code == 200
+    assert gate.call("chat", ["c" * 10_000, "Hi", "b" * 10_000]).status_code == 402
+    assert sum(seen.path.endswith("/chat/completions") for seen in raw.requests) == 2
+
+
+def test_a_dozen_calls_that_ask_for_much_and_use_little_are_all_served(gated, provider, dialect):
+    provider.script = lambda _: Reply("Short.", delay=0.05)
+    gate = gated(provider, cost="0.10")
+    with ThreadPoolExecutor(12) as pool:
+        assert set(pool.map(lambda _: gate.call(dialect, limit=128_000).status_code, range(12))) == {200}
+    assert all(4096 <= seen.max_output < 6700 for seen in provider.requests)
+
+
+def test_a_request_that_fits_is_sent_as_it_is(gated, provider, dialect):
+    path, body = request(dialect, limit=100, unheard_of={"a": [1, 2.5, None, "é", 10**25]})
+    gated(provider).http.post(path, json=body)
+    assert provider.requests[0].body == body
+
+
+def test_a_request_with_no_limit_gets_one_unless_the_window_is_affordable(gated, provider):
+    gated(provider, "", cost="100").call("chat", model="gpt-5-mini")
+    gated(provider, "", cost="1").call("chat", model="gpt-5-mini")
+    gated(provider, "max_output = 999\n" + PRICED).call("chat")
+    limits = [
+        {name: value for name, value in seen.body.items() if name.startswith("max")} for seen in provider.requests
+    ]
+    assert limits == [{}, {"max_completion_tokens": 16_384}, {"max_tokens": 999}]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"max_tokens": 10, "max_completion_tokens": 100_000},
+        {"max_tokens": 100_000, "max_completion_tokens": 10},
+        {"max_tokens": 10, "n_predict": 100_000},
+        {"max_tokens": -1},
+        {"max_tokens": None, "n_predict": -1},
+        {"max_tokens": 1e5},
+        {"max_tokens": 10**40},
+        {"max_tokens": 4000, "n": 8},
+        {"max_tokens": 4000, "best_of": 8},
+    ],
+    ids=str,
+)
+def test_every_way_to_ask_for_chat_output_is_bounded(gated, provider, fields):
+    assert gated(provider, cost="0.10").call("chat", **fields).status_code == 200
+    sent = provider.requests[0].body
+    limits = [sent[name] for name in ("max_tokens", "max_completion_tokens", "n_predict") if name in sent]
+    assert min(limits) > 0
+    assert max(limits) * fields.get("n", fields.get("best_of", 1)) * 1500 <= 10_000_000
+    assert all(sent[name] <= asked for name, asked in fields.items() if (asked or 0) > 0)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"generationConfig": {"maxOutputTokens": 60_000, "candidateCount": 4}},
+        {"generation_config": {"max_output_tokens": "60000", "candidate_count": "4"}},
+        {"generationConfig": {"max_output_tokens": 0, "candidateCount": 4}},
+    ],
+    ids=str,
+)
+def test_geminis_limit_is_lowered_in_the_spelling_that_it_came_in(gated, raw, fields):
+    raw.says({})
+    path, body = request("gemini", **fields)
+    gated(raw, cost="0.10").http.post(f"{path}?generationConfig.maxOutputTokens=60000", json=body)
+    [(name, config)] = fields.items()
+    [seen] = raw.requests
+    assert (seen.path, seen.body.keys(), seen.body[name].keys()) == (path, body.keys(), config.keys())
+    assert 0 < seen.body[name][next(iter(config))] * 4 * 1500 <= 10_000_000
+
+
+def test_a_thinking_budget_stays_below_a_lowered_limit(gated, provider):
+    thinking = {"type": "enabled", "budget_tokens": 31_999}
+    gated(provider, cost="0.05").call("messages", limit=32_000, thinking=thinking)
+    sent = provider.requests[0].body
+    assert 1024 <= sent["thinking"]["budget_tokens"] < sent["max_tokens"] < 3334
+    assert gated(provider, cost="0.01").call("messages", limit=32_000, thinking=thinking).status_code == 402
+
+
+def test_only_our_limit_makes_a_cut_reply_incomplete(gated, provider, dialect, stream):
+    provider.script = lambda _: Reply("The first half of", cut=True, output_tokens=5)
+    gate = gated(provider, cost="0.10")
+    gate.call(dialect, stream=stream, limit=50)
+    assert gate.gate.cut is None
+    gate.call(dialect, stream=stream, limit=50_000)
+    assert gate.gate.cut.ceiling == "cost"
+
+
+def user(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+PDF = "https://files.example/long.pdf"
+UNSEEN = [
+    ("chat", {"messages": user({"type": "file", "file": {"file_id": "f"}})}),
+    ("chat", {"web_search_options": {}}),
+    ("responses", {"input": user({"type": "input_file", "file_url": PDF})}),
+    ("responses", {"previous_response_id": "resp_unknown"}),
+    ("responses", {"conversation": "conv_unknown"}),
+    ("responses", {"input": [{"type": "item_reference", "id": "msg_unknown"}]}),
+    ("responses", {"tools": [{"type": "web_search"}]}),
+    ("responses", {"input": [{"type": "additional_tools", "tools": [{"type": "file_search"}]}]}),
+    ("messages", {"messages": user({"type": "document", "source": {"type": "url", "url": PDF}})}),
+    ("messages", {"messages": user({"type": "tool_result", "content": [{"source": {"type": "file"}}]})}),
+    ("messages", {"thread": {"type": "continue", "previous_message_id": "msg_unknown"}}),
+    ("messages", {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}),
+    ("gemini", {"contents": {"parts": {"file_data": {"file_uri": PDF}}}}),
+    ("gemini", {"cachedContent": "cachedContents/unknown"}),
+]
+
+
+@pytest.mark.parametrize(("dialect", "fields"), UNSEEN, ids=lambda value: str(value)[-50:])
+def test_input_that_bytes_cannot_bound_is_held_at_its_worst_case(gated, raw, dialect, fields):
+    raw.says({"error": {"message": "No such route."}}, 404)
+    gate = gated(raw, cost="1000")
+    gate.call(dialect, limit=10, **fields)
+    assert gate.calls()[0].hold_tokens > 128_000
+
+
+def test_provider_side_searches_are_capped_and_billed(gated, raw):
+    output = [{"type": "web_search_call", "id": name} for name in ("a", "b")]
+    raw.says({"output": output, "usage": {"input_tokens": 1000, "output_tokens": 0}})
+    gate = gated(raw, cost="1000")
+    gate.call("responses", tools=[{"type": "web_search"}])
+    assert (raw.requests[0].body["max_tool_calls"], gate.spent(), gate.spent("actions")) == (3, "0.023", 0)
+    gate.call("messages", tools=[{"type": "web_search_20250305", "name": "web_search"}])
+    assert raw.requests[1].body["tools"][0]["max_uses"] == 3
+
+
+def test_a_stored_response_is_held_at_what_the_provider_counted(gated, provider):
+    provider.script = lambda _: Reply("Hi", input_tokens=100, output_tokens=900)
+    gate = gated(provider, cost="1000")
+    first = gate.call("responses", limit=900).json()
+    gate.call("responses", limit=1, previous_response_id=first["id"])
+    gate.call("responses", limit=1, input=[{"type": "item_reference", "id": first["output"][0]["id"]}])
+    assert [1000 < call.hold_tokens < 1300 for call in gate.calls()[1:]] == [True, True]
+
+
+@pytest.mark.parametrize("size", [100, 2_000_000])
+def test_an_image_is_held_by_what_images_cost_and_not_by_its_bytes(gated, provider, dialect, size):
+    data = "A" * size
+    fields = {
+        "chat": {"messages": user({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}})},
+        "responses": {"input": user({"type": "input_image", "image_url": f"data:image/png;base64,{data}"})},
+        "messages": {"messages": user({"type": "image", "source": {"type": "base64", "data": data}})},
+        "gemini": {"contents": [{"parts": [{"inlineData": {"mimeType": "image/png", "data": data}}]}]},
+    }
+    gate = gated(provider, cost="1000")
+    gate.call(dialect, limit=1, **fields[dialect])
+    assert 4784 < gate.calls()[0].hold_tokens < 26_000
+
+
+def test_the_hold_takes_the_dearest_rate_that_the_request_can_incur(gated, provider):
+    gate = gated(provider, "", cost="1000")
+    for size, mark in ((100_000, {}), (100_000, {"ttl": "1h"}), (300_000, {})):
+        block = {"type": "text", "text": "x" * size, "cache_control": {"type": "ephemeral"} | mark}
+        gate.call("messages", model="claude-sonnet-4-5", limit=1, messages=user(block))
+    assert [round(call.hold_cost / call.hold_tokens) for call in gate.calls()] == [375, 600, 750]
+
+
+def test_a_repeated_key_cannot_show_the_provider_another_request(gated, raw):
+    raw.says({})
+    body = '{"model": "dear", "max_tokens": 90000, "messages": [], "mod\\u0065l": "m", "max_tokens": 5}'
+    gated(raw).http.post("/v1/chat/completions", content=body)
+    assert sorted(json.loads(raw.requests[0].raw, object_pairs_hook=list)) == [
+        ("max_tokens", 5),
+        ("messages", []),
+        ("model", "m"),
+    ]

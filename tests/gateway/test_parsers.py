@@ -1,0 +1,131 @@
+"""Properties of the stream splitter and the dialects' readers."""
+
+import contextlib
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from skillpurse.assure.provider import Call, Reply
+from skillpurse.gate.prices import ModelPrices, tokens_of
+from skillpurse.gateway import anthropic, chat, embeddings, gemini, responses, wire
+from skillpurse.gateway.bounds import Bound, Memory
+from skillpurse.gateway.dialect import Reading
+from skillpurse.gateway.refusals import Refusal
+from tests.support.gateway import events, request, stream_of
+
+DIALECTS = {
+    "chat": chat.DIALECT,
+    "responses": responses.DIALECT,
+    "messages": anthropic.DIALECT,
+    "gemini": gemini.DIALECT,
+}
+REPLY = Reply("Héllo 漢字", [Call("query", {"q": "é"})], input_tokens=10, cache_read=5, output_tokens=20, reasoning=7)
+ODD = [None, True, 0, -1, 1.5, 10**30, "", "x", [], [[]], [None], {}, [{}], {"type": []}, [{"type": {}}]]
+
+
+def split(chunks):
+    splitter = wire.EventSplitter()
+    return [event for chunk in (*filter(None, chunks), b"") for event in splitter.feed(chunk)]
+
+
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
+def test_a_stream_split_at_any_byte_has_the_same_events(dialect, ending):
+    whole = [event.replace(b"\n", ending) for event in stream_of(dialect, REPLY)]
+    data = b"".join(whole)
+    assert all(split([data[:at], data[at:]]) == whole for at in range(len(data)))
+
+
+@given(st.lists(st.lists(st.sampled_from([b"\n", b"\r", b"data:", b" ", b"x", b":"])).map(b"".join)))
+def test_any_bytes_split_anywhere_give_the_same_events_and_lose_nothing(chunks):
+    assert split(chunks) == split([b"".join(chunks)])
+    assert b"".join(split(chunks)) == b"".join(chunks)
+
+
+def test_data_is_read_in_every_form_that_the_format_allows():
+    for event in (
+        b"data:[1,2]\n\n",
+        b": note\nevent: e\ndata: [1,\ndata: 2]\nid: 4\n\n",
+        b"\xef\xbb\xbfdata: [1,2]\r\r",
+    ):
+        assert wire.parse_reply(wire.event_data(event)) == [1, 2]
+
+
+@given(st.binary() | st.text('[]{}":,\\ud83c0e-1 ').map(str.encode))
+@settings(max_examples=300)
+def test_any_body_is_refused_or_can_be_sent_on(data):
+    with contextlib.suppress(Refusal):
+        value = wire.parse_request(data)
+        assert wire.parse_request(wire.encode(value)) == value
+
+
+def mutations(value):
+    """The value with each of its parts in turn replaced by each odd one."""
+    yield from ODD
+    if isinstance(value, dict):
+        for key, part in value.items():
+            yield from (value | {key: changed} for changed in mutations(part))
+    elif isinstance(value, list):
+        for at, part in enumerate(value):
+            yield from ([*value[:at], changed, *value[at + 1 :]] for changed in mutations(part))
+
+
+PART = {
+    "type": "image_url",
+    "image_url": {"url": "u", "detail": "low"},
+    "source": {"type": "content", "content": [{"type": "image"}]},
+    "inlineData": {"mimeType": "image/png", "data": "AA"},
+    "citations": {"enabled": True},
+}
+TURN = {"type": "reasoning", "id": "a", "content": [PART], "parts": [PART], "output": [PART], "tools": [{}]}
+TOOL = {"type": "function", "tools": [{"type": "custom"}], "environment": {"type": "local"}}
+EVERY_FIELD = {key: [TURN] for key in ("messages", "input", "contents")} | {
+    **dict.fromkeys(("max_tokens", "max_output_tokens", "n", "n_predict", "max_tool_calls"), 5000),
+    **dict.fromkeys(("service_tier", "speed", "previous_response_id", "prediction", "modalities"), "x"),
+    "thinking": {"budget_tokens": 2000},
+    "stream": True,
+    "stream_options": {},
+    "generationConfig": {"maxOutputTokens": 5000, "candidateCount": 2, "responseModalities": ["TEXT"]},
+}
+TOOLS = {
+    "chat": [TOOL],
+    "responses": [TOOL, {"type": "web_search"}],
+    "messages": [{"type": "web_search_20250305", "max_uses": 2}],
+    "gemini": [{"functionDeclarations": []}],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dialect"), [*DIALECTS.items(), ("chat", embeddings.DIALECT), ("gemini", gemini.EMBEDDINGS)]
+)
+def test_a_request_of_any_shape_is_bounded_or_refused(name, dialect):
+    path, body = request(name)
+    bounded = 0
+    for changed in mutations(body | EVERY_FIELD | {"tools": TOOLS[name]}):
+        changed = wire.mapping(wire.parse_request(wire.encode(changed)))
+        with contextlib.suppress(Refusal):
+            ask = dialect.ask(changed, path)
+            assert Bound(dialect, ask, ModelPrices({"input": 10**6}, None), Memory()).call().input_cost > 0
+            dialect.count_request(changed, ask, path)
+            dialect.demand_usage(changed)
+            if ask.choices:
+                dialect.limit_output(changed, 1300)
+                assert dialect.ask(changed, path).limit <= 1300
+            bounded += 1
+    assert bounded > 500
+
+
+def test_a_reply_of_any_shape_is_read_without_a_negative_count(dialect):
+    reader, counted = DIALECTS[dialect], 0
+    whole = events(b"".join(stream_of(dialect, REPLY)).decode())
+    for changed in itertools.islice(mutations(whole), len(ODD), None):
+        reading = Reading()
+        for event in wire.objects(changed):
+            reader.read_event(reading, event)
+            reader.read_reply(Reading(), event.get("message", event))
+        with contextlib.suppress(ValueError):
+            usage = reader.usage(reading.counts)
+            assert min(usage.values()) >= 0
+            counted += tokens_of(usage) == 42
+    assert counted > 100

@@ -1,0 +1,139 @@
+"""Prices: exact, the policy's first, and in agreement with the library's own arithmetic."""
+
+import math
+import subprocess
+import sys
+
+import pytest
+from genai_prices import Usage, calc_price
+from genai_prices.data import providers
+
+from skillpurse.errors import Held
+from skillpurse.gate.prices import PriceList, cost_of, describe_price_data
+from skillpurse.gateway import gemini
+from skillpurse.policy_file import parse_policy
+
+MAKERS = [provider for provider in providers if provider.id in ("openai", "anthropic", "google")]
+
+
+def cost(model, usage, policy="", url="", variant=()):
+    prices = PriceList(parse_policy(policy).prices).resolve(model, url)
+    read = sum(count for unit, count in usage.items() if unit.startswith(("input", "cache")))
+    return cost_of(usage, prices.tariff(variant).rates(read))
+
+
+@pytest.mark.parametrize("read", [1234, 200_000, 200_001, 272_001])
+@pytest.mark.parametrize("maker", MAKERS, ids=lambda maker: maker.id)
+def test_every_listed_model_costs_what_the_library_says(maker, read):
+    ours = {"input": read - 300, "cache_read": 100, "cache_write": 200, "output": 77}
+    theirs = Usage(input_tokens=read, cache_read_tokens=100, cache_write_tokens=200, output_tokens=77)
+    url = {"openai": "https://api.openai.com", "anthropic": "https://api.anthropic.com"}.get(maker.id)
+    checked = 0
+    for model in maker.models:
+        try:
+            exact = calc_price(theirs, model.id, provider_id=maker.id).total_price
+            found = cost(model.id, ours, url=url or "https://generativelanguage.googleapis.com")
+        except (LookupError, Held):
+            continue
+        assert found == math.ceil(exact * 10**8), model.id
+        checked += 1
+    assert checked > len(maker.models) * 0.75
+
+
+def test_geminis_audio_and_images_have_their_own_rates():
+    counts = {
+        "promptTokenCount": 1000,
+        "promptTokensDetails": [{"modality": "AUDIO", "tokenCount": 400}, {"modality": "TEXT", "tokenCount": 600}],
+        "cachedContentTokenCount": 300,
+        "cacheTokensDetails": [{"modality": "AUDIO", "tokenCount": 100}],
+        "candidatesTokenCount": 1300,
+        "candidatesTokensDetails": [{"modality": "IMAGE", "tokenCount": 1200}],
+    }
+    theirs = Usage(
+        input_tokens=1000,
+        input_audio_tokens=400,
+        cache_read_tokens=300,
+        cache_audio_read_tokens=100,
+        output_tokens=1300,
+        output_image_tokens=1200,
+    )
+    for model in ("gemini-2.0-flash", "gemini-3-pro-image-preview"):
+        assert cost(model, gemini.usage(counts)) == math.ceil(calc_price(theirs, model).total_price * 10**8)
+
+
+def test_a_call_is_rounded_up_once():
+    policy = '[prices.m]\ninput = "0.001"\noutput = "0.001"'
+    assert [cost("m", {"input": n, "output": n}, policy) for n in (0, 1, 5, 6)] == [0, 1, 1, 2]
+
+
+def test_the_policy_comes_before_the_library_and_the_star_after_it():
+    policy = """
+        prices."gpt-5" = {input = "1", output = "1"}
+        prices."*" = {request = "0.06"}
+        prices.mine = {like = "gpt-5-mini", request = "0.01"}
+        prices.gpt-4o = {like = "gpt-4o", output = "0"}
+    """
+    usage = {"cache_read": 1000, "output": 1000}
+    assert cost("gpt-5", usage, policy) == 200_000
+    assert cost("unheard-of", usage, policy) == 6_000_000
+    assert cost("mine", usage, policy) - 1_000_000 == cost("gpt-5-mini", usage, policy) == cost("gpt-5-mini", usage)
+    assert cost("gpt-4o", usage, policy) == cost("gpt-4o", {"cache_read": 1000})
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "gpt-5-mini-2025-08-07",
+        "GPT-5-Mini",
+        "openai/gpt-5-mini",
+        "claude-sonnet-4-5-20250929",
+        "claude-3-5-haiku-latest",
+        "gemini-2.0-flash-001",
+        "gemini-3.1-pro-preview-customtools",
+        "text-embedding-3-small",
+        "deepseek-chat",
+    ],
+)
+def test_a_known_model_is_priced_under_its_usual_names(model):
+    assert cost(model, {"input": 1000}) > 0
+
+
+@pytest.mark.parametrize(
+    "model",
+    ["gpt-5-mnii", "claude-sonnet-4-55x", "claude-haiku-4-5-turbo", "gemini-2.5-proo", "whisper-1", "*", 'a\x1b\n"b'],
+)
+def test_a_misspelt_or_new_model_is_not_priced_like_an_old_one(model):
+    with pytest.raises(Held) as refused:
+        cost(model, {})
+    assert refused.value.held_by == "unpriced_model"
+    lines = refused.value.fix.split("\n", 2)[2].replace("…", "1")
+    assert cost(model, {"input": 1}, lines) == 100
+
+
+def test_borrowing_from_nothing_or_in_a_circle_is_unpriced():
+    for policy in ('prices.a.like = "nothing"', 'prices.a.like = "b"\nprices.b.like = "a"'):
+        with pytest.raises(Held, match="is priced like"):
+            cost("a", {}, policy)
+
+
+def test_faster_and_us_only_service_cost_more():
+    usage = {"input": 1000, "output": 1000}
+    standard = cost("claude-opus-5", usage)
+    assert cost("claude-opus-5", usage, variant=("speed=fast",)) > standard
+    assert cost("claude-opus-5", usage, variant=("inference_geo=us",)) * 10 == standard * 11
+
+
+def test_a_model_that_the_policy_prices_never_loads_the_library():
+    code = """
+import sys
+from skillpurse.gate.prices import PriceList
+from skillpurse.policy import Price
+assert PriceList({"m": Price(request=1)}).at_hand("m", "").tariff().rates(1) == {"request": 10**6}
+assert "genai_prices" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_age_of_the_data_comes_with_the_way_to_update_it():
+    assert "days ago" in describe_price_data()
+    assert "--upgrade genai-prices" in describe_price_data()
