@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from skillpurse.errors import CeilingReached, Denied, SkillpurseError, Unresolved, UsageError
+from skillpurse.errors import CeilingReached, Denied, SkillpurseError, ToolFailed, Unresolved, UsageError
 from skillpurse.gate.calls import Hold, ModelCall, Receipt, Spend, ToolCall, ToolSpec
 from skillpurse.gate.effects import Find, Outcome, Performer, Request, stable_key
 from skillpurse.gate.host_tools import HostTool
@@ -35,6 +35,10 @@ _MCP_PREFIX = r"(?:mcp__.+__|mcp_.+_|mcp__.+[./]|skillpurse(?:__|[_./:-]))"
 
 class UnknownTool(UsageError):
     pass
+
+
+class FailedUnexplained(Unresolved, ToolFailed):
+    """The tool was dispatched and failed, and nobody knows whether it did its work first."""
 
 
 class Gate:
@@ -250,7 +254,7 @@ class Gate:
             if find and operation.effect == request.key and (found := await find(operation)).report == "happened":
                 await self._performer.record(operation, found)
                 return Receipt(json.loads(found.receipt or "null"), replayed=False)
-        raise Unresolved(
+        raise FailedUnexplained(
             f"{failure.args[0]}\nNobody knows whether it happened, so it is not repeated, and its cost stays held.",
             f"Look at the downstream, then:  skillpurse task reconcile {self.task} {request.key} "
             "--happened|--not-happened",

@@ -70,12 +70,11 @@ def why_denied(tool: Tool | None, arguments: object) -> str | None:
     if not tool.allow:
         return "the policy allows it no target"
     value = arguments.get(tool.target) if isinstance(arguments, dict) else None
-    if isinstance(value, bool) or not isinstance(value, str | int):
-        return f"its {tool.target!r} must be exactly one target"
-    # Only ASCII changes case here: a wider folding would let one domain pass for another.
-    text = str(value).strip(" \t").translate(_ASCII_LOWER)
-    if len(text) <= MAX_ALLOWED_TARGET and any(_matches(pattern, text) for pattern in tool.allow):
-        return None
+    if isinstance(value, str | int) and not isinstance(value, bool):
+        # Only ASCII changes case here: a wider folding would let one domain pass for another.
+        text = str(value).strip(" \t").translate(_ASCII_LOWER)
+        if len(text) <= MAX_ALLOWED_TARGET and any(_matches(pattern, text) for pattern in tool.allow):
+            return None
     return f"its {tool.target!r} must be one target that matches {' or '.join(tool.allow)}"
 
 

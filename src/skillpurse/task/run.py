@@ -8,7 +8,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from skillpurse.errors import SkillpurseError, UsageError
+from skillpurse.errors import SkillpurseError, Unresolved, UsageError
 from skillpurse.ledger.client import Ledger
 from skillpurse.runner.background import in_background
 from skillpurse.runner.result import Result
@@ -129,7 +129,11 @@ class Run:
         else:
             session.interrupted = error is not None
         self.result = await session.finish()
-        return session.error
+        # Only a stop makes calls fail. An operation that is merely left open must not hide the worker's own error.
+        own_error = (
+            isinstance(error, Exception) and isinstance(session.error, Unresolved) and not session.gate.run.stops
+        )
+        return None if own_error else session.error
 
 
 def _raise(outcome: SkillpurseError | None, error: BaseException | None) -> None:

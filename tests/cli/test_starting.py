@@ -1,0 +1,51 @@
+import subprocess
+
+import pytest
+
+from skillpurse.policy_file import load_policy, parse_policy
+
+
+def test_init_writes_a_policy_from_the_keys_and_skills_that_it_finds(desk):
+    desk.set({"ANTHROPIC_API_KEY": "sk-ant-dummy-value"})
+    desk.home.write("skills/triage/SKILL.md", "---\nname: triage\ndescription: Triage tickets.\n---\nSort them.\n")
+    desk("init")
+    policy = load_policy().policy
+    assert policy.model.startswith("anthropic:")
+    assert [source.path for source in policy.skills.sources] == ["skills"]
+    assert "dummy-value" not in (desk.work / "skillpurse.toml").read_text()
+    desk("skills", "lock", "--yes")
+    assert "skill local/triage" in desk.json("task", "create", "first")["approved"]
+
+
+def test_the_starters_commented_settings_are_valid(desk):
+    desk("init")
+    lines = (desk.work / "skillpurse.toml").read_text().splitlines()
+    settings = [line.removeprefix("# ") for line in lines if line.startswith(("[", "# [")) or " = " in line]
+    policy = parse_policy("\n".join(line for line in settings if not line.startswith("model")))
+    assert policy.tools["send_reply"].allow
+    assert policy.limits.steps
+
+
+def test_init_never_overwrites(desk):
+    desk.home.policy("# mine")
+    assert "already exists" in desk("init", code=2).err
+    assert (desk.work / "skillpurse.toml").read_text() == "# mine"
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("task sh", "show"), ("task create t --per", "--per-target")])
+def test_bash_completes_commands_and_flags(desk, typed, offered):
+    words = f"skillpurse {typed}"
+    press_tab = f"""
+        COMP_WORDS=({words}); COMP_CWORD={len(words.split()) - 1}; COMP_LINE="{words}"; COMP_POINT={len(words)}
+        $(complete -p skillpurse | grep -o '_shtab[a-z_]*'); echo "${{COMPREPLY[@]}}"
+    """
+    script = desk("completion", "bash").out + press_tab
+    assert subprocess.run(["bash"], input=script, capture_output=True, text=True).stdout.split() == [offered]
+
+
+def test_the_demo_shows_the_main_job_and_leaves_the_users_store_alone(home):
+    figures = home.json("demo")
+    assert (figures["handoff"]["dispatches"], figures["handoff"]["exits"]) == (1, [0, 124])
+    assert (figures["stuck_loop"]["dispatches"], figures["stuck_loop"]["tool_calls"]) == (6, 5)
+    assert figures["split_budget"]["spent"] == "0.12"
+    assert not home.store.exists()

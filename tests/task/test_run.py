@@ -1,0 +1,113 @@
+import asyncio
+
+import httpx2
+import openai
+import pytest
+
+from skillpurse import CeilingReached, Held, Task, UsageError
+from tests.support.desk import SIX_CENTS, mail
+
+ASK = {"model": "six-cents", "messages": [{"role": "user", "content": "Go."}]}
+
+
+def client(run, kind=openai.OpenAI):
+    return kind(base_url=f"{run.url}/v1", api_key=run.token)
+
+
+def test_a_run_that_fits_is_complete(desk, model):
+    desk.create(SIX_CENTS)
+    with Task("t").run() as run:
+        assert client(run).chat.completions.create(**ASK).choices[0].message.content == "Done."
+        assert run.env["OPENAI_API_KEY"] == run.token != model.env["OPENAI_API_KEY"]
+    assert (run.result["status"], run.result.used["cost"], run.result.used["steps"]) == ("complete", "0.06", 1)
+    assert run.result.uncovered
+    with pytest.raises(httpx2.ConnectError):
+        httpx2.get(f"{run.url}/tools")
+
+
+@pytest.mark.parametrize("swallowed", [True, False])
+def test_leaving_an_incomplete_run_raises_whatever_the_worker_did(desk, model, swallowed):
+    desk.create(SIX_CENTS)
+    with pytest.raises(CeilingReached) as raised, Task("t").run() as run:
+        client(run).chat.completions.create(**ASK)
+        try:
+            client(run).chat.completions.create(**ASK)
+        except openai.APIStatusError as error:
+            refusal = error
+            if not swallowed:
+                raise
+    assert (refusal.status_code, refusal.code) == (402, "budget_exceeded")
+    assert (raised.value.ceiling, run.result.complete, len(model.requests)) == ("cost", False, 1)
+
+
+def test_a_workers_own_error_passes_through_and_fails_the_run(desk):
+    desk.create()
+    with pytest.raises(KeyError), Task("t").run() as run:
+        raise KeyError("a private detail")
+    assert run.result.status == "failed"
+    assert "private detail" not in desk("task", "log", "t", "--json").out
+
+
+def test_an_open_operation_does_not_hide_the_workers_own_error(desk):
+    desk.create()
+    with pytest.raises(ZeroDivisionError):
+        Task("t").perform("refund", lambda _: 1 / 0)
+    with pytest.raises(KeyError), Task("t").run() as run:
+        raise KeyError
+    assert run.result.held_by == "unresolved"
+
+
+def test_one_worker_serves_many_tasks_at_once_and_a_token_is_good_for_its_run_alone(desk, model, any_store):
+    desk.set(any_store.env)
+    for number in range(6):
+        desk.create(SIX_CENTS, task=f"t{number}", cost="0.06" if number % 2 else "0.12")
+
+    async def serve(task):
+        try:
+            async with Task(task).run() as run, client(run, openai.AsyncOpenAI) as sdk:
+                for _ in range(2):
+                    await sdk.chat.completions.create(**ASK)
+        except CeilingReached:
+            pass
+        return run.result.status
+
+    async def work():
+        return await asyncio.gather(*(serve(f"t{number}") for number in range(6)))
+
+    assert asyncio.run(work()) == ["complete", "incomplete"] * 3
+    assert len(model.requests) == 9
+    with Task("t0").run() as one, Task("t2").run() as other:
+        assert httpx2.get(f"{one.url}/tools", headers={"authorization": f"Bearer {other.token}"}).status_code == 401
+
+
+def test_pausing_a_task_holds_its_run(desk, model):
+    desk.create(SIX_CENTS, cost="1")
+    with pytest.raises(Held) as raised, Task("t").run() as run:
+        desk("task", "pause", "t")
+        client(run).chat.completions.create(**ASK)
+    assert (raised.value.held_by, run.result.held_by, model.requests) == ("paused", "paused", [])
+
+
+def test_a_run_offers_the_verified_skills(desk):
+    desk.home.write(".agents/skills/triage/SKILL.md", "---\nname: triage\ndescription: Triage.\n---\nSort them.\n")
+    desk("skills", "lock", "--yes")
+    desk.create()
+    with Task("t").run() as run:
+        [skill] = run.skills
+        assert (skill.name, skill.body.strip()) == ("triage", "Sort them.")
+        assert (skill.path / "SKILL.md").is_file()
+    assert run.result.skills == [{"name": "triage", "digest": skill.digest}]
+
+
+def test_tools_are_called_only_inside_the_block(desk):
+    desk.create_mailer()
+
+    async def work():
+        async with Task("t").run() as run:
+            return run, await run.acall("send_reply", mail())
+
+    run, receipt = asyncio.run(work())
+    assert receipt == "sent: Hello"
+    with pytest.raises(UsageError, match="not going"):
+        run.call("send_reply", mail("18"))
+    assert len(desk.outbox()) == 1
