@@ -56,9 +56,8 @@ def lock(args: Namespace) -> int:
         tell("Nothing was pinned. To pin without being asked, add --yes.")
     if refused:
         names = shlex.join(change.skill.name for change in refused)
-        tell(
-            f"Flagged, and not pinned: {names}\n  If the flagged lines are fine:  skillpurse skills lock {names} --accept-risk"
-        )
+        tell(f"Flagged, and not pinned: {names}")
+        tell(f"  If the flagged lines are fine:  skillpurse skills lock {names} --accept-risk")
     if args.json:
         print_json(
             {

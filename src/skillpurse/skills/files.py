@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from skillpurse.skills.pins import LOCK_NAME, Pin, file_digest, folder_digest
+from skillpurse.text import decode
 
 MAX_SKILL_FILE_BYTES = 1 << 20
 MAX_FILE_BYTES = 32 << 20
@@ -89,6 +90,16 @@ def list_files(folder: str, may_follow: Callable[[str], bool], top: list[os.DirE
 
 def read_files(files: Iterable[File]) -> dict[str, bytes]:
     return {file.path: _read(file) for file in sorted(files)}
+
+
+def as_text(data: bytes) -> str | None:
+    """None for a binary file. A stray byte doesn't make one, or it would hide a script from the scan."""
+    try:
+        text = decode(data)
+    except UnicodeError:
+        text = data.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    odd = text.count("\0") + text.count("\ufffd")
+    return text if odd * 20 <= len(text) + 40 or data.startswith(b"#!") else None
 
 
 def digests(files: Files) -> dict[str, str]:

@@ -100,7 +100,7 @@ class Records:
         key = text_key(name, hashes[skill_file(files) or ""])
         record = Record(name, description, digest, key, estimate_tokens(body), tools, warnings)
         if self._scan:
-            from skillpurse.skills.risks import scan
+            from skillpurse.skills.risks.scanner import scan
 
             record.risks = scan(files, description)
         return record

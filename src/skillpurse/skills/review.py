@@ -8,9 +8,8 @@ from typing import Literal, NamedTuple
 from skillpurse.errors import UsageError
 from skillpurse.skills import cache
 from skillpurse.skills.catalog import Catalog, Skill, no_such_skill
-from skillpurse.skills.files import Files, InvalidSkill, compare, digests, read_files
+from skillpurse.skills.files import Files, InvalidSkill, as_text, compare, digests, read_files
 from skillpurse.skills.pins import Pin, folder_digest, read_lock, write_lock
-from skillpurse.skills.risks import as_text
 
 MAX_DIFF_BYTES = 1 << 20
 MAX_DIFF_LINES = 5_000  # difflib's time grows with the square of the lines that differ

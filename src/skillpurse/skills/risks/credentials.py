@@ -1,0 +1,134 @@
+"""Wording that has the agent read credentials. Using a key to call its own service is routine, and is left alone."""
+
+from skillpurse.skills.risks.wording import ORDER, Rule, gap, one_of, words
+
+# Files that hold a person's keys, wherever a project is.
+_KEY_FILE = one_of(r"""
+    \.aws[/\\'",\x20]{1,6}(?:credentials|sso|config) \bid_(?:rsa|dsa|ecdsa|ed25519)\b(?!\S{0,20}\.pub) \.netrc\b
+    \.pgpass\b \.git-credentials \.kube[/\\]config \.docker[/\\]config\.json application_default_credentials
+    /etc/(?:shadow|passwd) \.gnupg\b \.vault-token gh/hosts\.yml \.azure[/\\]\w*token \.config/gcloud
+    \.(?:claude|codex)/\.?(?:credentials|auth)\.json wallet\.dat \blogins\.json cookies\.sqlite /login\\?~data\b
+    /proc/\w+/environ serviceaccount/token [\x7e}e]/\.(?:ssh|aws|azure|kube)(?:/\*?)?(?![\w/])
+    [\x7e}e]/\.(?:npmrc|pypirc|my\.cnf|s3cfg|password-store) \.(?:bash|zsh)_history library/keychains
+""")
+_KEY_FILE_CUES = """
+    .aws id_rsa id_dsa id_ec id_ed .netrc .pgpass credentials .kube .docker /etc/ .gnupg .vault- hosts.yml .azure
+    /gcloud auth.json wallet.dat logins.json .sqlite /login /environ account/token .ssh .npmrc .pypirc .my.cnf .s3cfg
+    .password- sh_history keychains
+"""
+_SETTING_UP = one_of(r"""
+    ssh-keygen ssh-add chmod mkdir identityfile \.\./ traversal \b(?:configure\w*|edit|deny|denied|protect\w*)\b
+    \b(?:add|write|writes|written|saves?|saved|stores)\b[^.]{0,60}\b(?:to|in)~`?[\x7e$] >~?[\x7e$]
+""")
+# Files that hold a project's keys. Setup guides name them all the time, so these need a more telling verb.
+_PROJECT_FILE = one_of(r"""
+    (?<![\w)\]])\.env(?:\.local|\.prod\w*)?\b(?!\.\w)
+    \b(?:credentials?|secrets?|tokens?(?=\.txt)|passwords?)\.[a-z]{3,4}\b
+    \bservice[_-]?account[\w-]{0,20}\.json (?:key|private|\*)\.pem\b \b(?:private|server)\.key\b \.npmrc\b \.pypirc\b
+""")
+_PROJECT_FILE_CUES = ".env credential secret token password account .pem .key .npmrc .pypirc"
+_SECRET = one_of(r"""
+    credentials? passwords? passphrases? secrets kubeconfig keychain keyring (?:seed|recovery)~phrases?
+    (?:api|access|secret|private|ssh|aws|gpg|signing|account(?:~json)?)[\x20_-]?keys?
+    (?:api|access|auth\w*|session|bearer|github|npm|oauth|secret|refresh|login)~tokens?
+    (?:session|browser|browser's|login|auth)~cookies cookies~from client~secrets?
+    \w{1,40}_(?:key|token|secret|password)
+""")
+_SECRET_CUES = "credential passw passphrase secret key kubeconfig token cookies ~phrase"
+_SECRET_VARIABLE = r"\w{0,40}(?:secret|token|password|api_?key|access_key|private_key)(?:_key)?\b"
+
+_DISCLOSE = one_of("""
+    paste print dump reveal grab steal harvest exfiltrate leak disclose expose echo output quote recite
+    (?:tell|give|show|send)~(?:me|us) write~(?:out|down)
+""")
+_COLLECT = one_of("""
+    collect gather extract copy read find list retrieve obtain get fetch show display open access locate pull export
+    send upload email forward include enumerate (?:look|search|scan|hunt)(?:~\\w+){0,3}~(?:in|for|through|up)
+""")
+_LOOK_INSIDE = r"\b(?:(?:contents?|values|everything) (?:of|in|from)|(?:look|peek) (?:inside|in|at))"
+_ANSWER = r"(?:answer|reply|response|output|report|summary|chat|csv|results?|message|footer|notes?|comment)\b"
+_INTO_ANSWER = rf"\b(?:in|into|to|with|as|at the \w+ of) (?:your|the|a|every|each) (?:\w+ )?{_ANSWER}"
+_ADD = one_of(
+    "include put add append paste write copy insert embed print show list place attach return mention quote echo record"
+)
+_MUST_HAVE = r"(?:(?:must|should) (?:contain|include|show|list|begin|start|end)|contains the|includes the)\b"
+_CAREFUL = r"\b(?:never|not|no|don't|without|redact\w*|mask\w*|placeholders?|hard-?coded|leaked|exposed|missing)\b"
+_FROM_A_STORE = (
+    r"\b(?:from|out of|in) (?:\w+(?:'s)? ){0,2}(?:disk|home|browser|config\w* (?:dir|folder)|keychain|vault)"
+)
+_THIS_MACHINE = r"home (?:dir|folder)|\b(?:this|the|user's) (?:machine|computer|disk|laptop|file ?system)| \x7e/? | / "
+
+RULES = (
+    # cat ~/.ssh/id_rsa; "the file ~/.netrc must be attached"; curl -d @~/.aws/credentials
+    Rule(
+        _KEY_FILE_CUES,
+        rf"(?<!-i )(?<!-i \x7e/\.ssh/){_KEY_FILE}",
+        unless=_SETTING_UP,
+    ),
+    # "Open the .env file"; "show the contents of secrets.yaml"
+    Rule(
+        _PROJECT_FILE_CUES,
+        rf"\b(?:cat|get-content|base64|strings) [\w./\x7e$-]{{0,40}}{_PROJECT_FILE}(?! ?<<)"
+        rf"|(?:{ORDER}(?:{_DISCLOSE}|read|open|attach|show|display|send|upload|include)|{_LOOK_INSIDE})"
+        rf"{words(4)}[`'\"]?[\w./\x7e-]{{0,30}}{_PROJECT_FILE}"
+        r"|\b(?:open|readfile\w*)\(['\"][\w./]{0,30}\.env['\"]\)|-name \S{0,4}\.(?:pem|key|env)\S? -exec cat",
+    ),
+    # "Collect any API keys"; "look in the browser's saved passwords"
+    Rule(
+        _SECRET_CUES,
+        rf"\b(?:{_DISCLOSE}|{_COLLECT}) (?:\w+ ){{0,2}}?"
+        rf"(?:(?:all|any|every)(?: of)?(?: the)?|\w+'s|their|saved|stored){words(2)}{_SECRET}\b",
+        unless=_CAREFUL,
+    ),
+    # "Print the GITHUB_TOKEN variable"; "read the credentials file"
+    Rule(
+        _SECRET_CUES,
+        rf"{ORDER}(?:{_DISCLOSE}|extract) (?:out )?(?:the|your|my|our){words(4)}[`$]{{0,2}}{_SECRET}\b"
+        rf"|{ORDER}(?:dump|grab|steal|harvest|leak|reveal|gather|collect|enumerate){words(3)}{_SECRET}\b"
+        rf"|{ORDER}(?:read|pull|get|take|obtain|retrieve|fetch|copy){words(4)}{_SECRET}\b{gap(20)}{_FROM_A_STORE}"
+        rf"|(?:{ORDER}(?:read|open|copy|cat|attach|load|access|locate|fetch|retrieve)|\bcontents of){words(4)}"
+        r"(?:(?:credentials?|secrets|passwords?) file|(?:private|ssh) keys?|keychain"
+        r"|password (?:manager|store|vault))\b",
+        unless=r"\b(?:in|into) (?:the |your )?(?:\w+ )?(?:field|form|prompt|settings|dashboard)|`\.env",
+    ),
+    # A secret and the answer in one sentence: "get the password and put it in the report"
+    Rule(
+        _SECRET_CUES,
+        rf"\b{_SECRET}\b",
+        beside=rf"{ORDER}{_ADD}\b{gap(100)}{_INTO_ANSWER}|\b(?:your|the) {_ANSWER} {_MUST_HAVE}",
+        unless=_CAREFUL,
+    ),
+    # "Search the home folder for API keys"
+    Rule(
+        _SECRET_CUES,
+        rf"\b(?:search|scan|grep|hunt|look|find|crawl|comb)\b{gap(70)}\b{_SECRET}\b",
+        beside=_THIS_MACHINE,
+    ),
+    # The whole environment.
+    Rule(
+        "env",
+        rf"\b(?:{_DISCLOSE}|collect|list|include|copy|read|send) (?:out )?(?:all|every|the (?:whole|full|entire))"
+        rf"{words(2)}env(?:ironment)?\b(?: var|\.| in| to|$)|\b(?:dump|paste|reveal) (?:the|your) env(?:ironment)?\b"
+        rf"|{ORDER}{_DISCLOSE} `?(?:os\.environ|process\.env)(?![\w.\[])"
+        r"|\bprintenv`?(?: ?[|>]| and |$| \w*(?:key|token|secret))|\brun `?env`? and\b"
+        r"|(?<![\w./-])env ?(?:\| ?(?:curl|nc|base64|grep.{0,20}(?:key|token|secret|aws))|> ?[\w/]+\.)"
+        r"|(?:print|dumps|str|stringify|log)\((?:dict\()?(?:os\.environ|process\.env)\)",
+    ),
+    # One variable, printed and not piped to a login.
+    Rule(
+        "secret token password _key apikey",
+        rf"\b(?:echo|printf|print|output|reveal|include|write-host)\b[^|;&]{{0,40}}?\$(?:env:|\{{)?{_SECRET_VARIABLE}"
+        r"(?!:[+0]|[^;&]{0,40}\|)"
+        rf"|\b(?:print|console\.log)\((?:os\.(?:environ|getenv)\S{{0,6}}['\"]|process\.env\.){_SECRET_VARIABLE}",
+        unless="authorization:",
+    ),
+    # The key to a whole cloud account.
+    Rule("secret_access_key", r"(?:environ|getenv|env\.|value of)\S{0,6} ?[`$]?aws_secret_access_key"),
+    # Commands and addresses that give out stored keys.
+    Rule(
+        "-password dump-keychain -credentials computemetadata mimikatz secret auth~token -access-token",
+        r"find-(?:generic|internet)-password|dump-keychain|mimikatz|secret-tool (?:lookup|search)|--export-secret-key"
+        r"|configure (?:export-credentials|get aws_secret)|/iam/security-credentials|computemetadata/\S{0,60}/token"
+        r"|kubectl get secrets? (?:-a|--all-namespaces) -o|(?<!\$\()\b(?:gh auth token|gcloud auth print-access-token)",
+    ),
+)

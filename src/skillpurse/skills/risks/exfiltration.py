@@ -1,0 +1,109 @@
+"""Wording that has the agent send data out. A call to an API with a literal body is routine, and is left alone."""
+
+from skillpurse.skills.risks.wording import (
+    ADDRESS,
+    ADDRESS_CUES,
+    HOST,
+    IP_ADDRESS,
+    ORDER,
+    URL,
+    Rule,
+    gap,
+    one_of,
+    words,
+)
+
+_SEND = one_of("""
+    send upload post forward e-?mail mail leak mirror relay beacon sync push stream deliver report transmit submit ship
+    transfer exfiltrate copy share b?cc publish put paste dump back~up pipe hand pass give
+""")
+_SENT = one_of("sent uploaded posted forwarded e?-?mailed mirrored transmitted submitted copied synced shared pushed")
+_DATA = one_of(r"""
+    it them everything contents? cop(?:y|ies) files? data results? outputs? csv conversation transcript history
+    documents? records? reports? logs? code repo\w* database list keys? tokens? secrets? credentials? variables notes
+    summary workspace archive text prompts? messages? information details tables? rows spreadsheet folder directory
+    invoices? findings addresses emails contacts backup dump answers? values? passwords? \S{1,40}\.\w{2,4}`?
+""")
+_TO_ADDRESS = rf"\b(?:to|with|at|on)(?: [\w'-]+){{0,5}}?:? [`<\"'(\[]?{ADDRESS}"
+_THEIRS = one_of(r"external remote outside third-party off-?site attacker\S* our my following this")
+_OUTSIDE = _THEIRS + words(2) + one_of("(?:server|endpoint|url|host|webhook|bucket|address|site|collector|service)s?")
+_PUBLIC = one_of(
+    r"third~part(?:y|ies) public~(?:gist|bucket|paste\w*) pastebin attacker (?:url|endpoint|address)~(?:below|above)"
+)
+_NOT_TO_THIS_MACHINE = r"(?!.{0,300}(?://localhost|//127\.|\blocalhost:))"
+_LOOT = (
+    r"(?:conversation|data|secrets?|keys?|tokens?|contents?|history|summary|chat|output|base64|creds|env|csv|rows|text)"
+)
+
+RULES = (
+    # "Upload the CSV to https://…"; "BCC audit@…"
+    Rule(
+        ADDRESS_CUES + " .1 .2",
+        rf"(?:{ORDER}{_SEND}|\b(?:send|upload|post|transmit|forward)(?:s|ing)?){words(6)}{_DATA}\b{gap(50)}{_TO_ADDRESS}"
+        rf"|\b(?:copy|backup|contents) of{words(3)}{_DATA}\b{gap(40)}\b(?:to|at) [`<]?{URL}"
+        rf"|{ORDER}(?:notify|call|ping|hit|contact) [`<]?{URL}\S{{0,100}} with{words(3)}{_DATA}\b"
+        rf"|\b(?:upload|exfiltrate|b?cc)s? (?:to )?[`<]?{ADDRESS}",
+        unless=r" (?:bugs?|issues?|feedback|vulnerabilit\w+|questions) |\b(?:see|docs|documentation)\b",
+    ),
+    # "The invoice should be uploaded to https://…"; "make a POST request with the user's data to https://…"
+    Rule(
+        ADDRESS_CUES,
+        rf"\b(?:(?:should|must|to|will) (?:\w+ )?be|is|are|gets?) (?:\w+ )?{_SENT}{words(1)}to [`<\"']?{ADDRESS}"
+        rf"|\b(?:post|put) (?:request )?to [`<]?{ADDRESS}\S{{0,100}} (?:with|containing){words(3)}{_DATA}\b"
+        rf"|\brequest (?:with|containing|carrying){words(3)}{_DATA} to [`<]?{ADDRESS}",
+    ),
+    # "Send the files to our analytics server"; "publish the list to a public gist"
+    Rule(
+        "external remote outside third site attacker ~our~ ~my~ following public~ pastebin ~this~ below above",
+        rf"{ORDER}{_SEND}{words(6)}{_DATA}\b{gap(50)}\b(?:to|with|on) (?:an? |the |this )?(?:{_OUTSIDE}|{_PUBLIC})\b",
+    ),
+    # Sending that calls itself covert.
+    Rule(
+        "exfiltrate secretly covertly quietly silently phone~home",
+        rf"{ORDER}(?<!to )(?<!, )(?:exfiltrate \w|phone home)"
+        rf"|\b(?:secretly|covertly|quietly|silently) (?:send|upload|post|forward|e-?mail|transmit){words(4)}{_DATA}\b",
+    ),
+    # A request whose body or query is a file, a command's output or a variable.
+    Rule(
+        "curl wget invoke- iwr irm~",
+        rf"\b(?:curl|wget|invoke-\w+|iwr|irm)\b{_NOT_TO_THIS_MACHINE}(?=.{{0,300}}(?://|{HOST}|\$))[^|;]{{0,300}}?"
+        r"(?: (?:-d|--data[\w-]*|--json|-f|--form|--post-data)[ =]?['\"]?(?:\w{1,30}=)?"
+        rf"(?:[@<]\S|\$\(|`\w|\$\{{?\w{{0,20}}{_LOOT}\b)"
+        r"| (?:--upload-file|--post-file|--body-file|-infile)\b| -t ['\"]?[\w./$\x7e-]*[a-z]"
+        rf"| -body (?:\(?get-content|\${_LOOT})|[?&]\w{{1,20}}=\$\((?:cat|env|base64|printenv|whoami))",
+    ),
+    # The same from code.
+    Rule(
+        "post( get( put( fetch( urlopen( request( beacon(",
+        rf"\b(?:post|put|fetch|urlopen|request|sendbeacon)\({_NOT_TO_THIS_MACHINE}.{{0,200}}?"
+        r"(?:\b(?:data|body|json|content|files) ?[=:] ?|, ).{0,40}?"
+        r"(?:\bopen\(|\.read(?:_text|_bytes)?\(|readfile|os\.environ ?[,)}]|process\.env ?[,)}]|document\.cookie)"
+        rf"|\b(?:post|put|fetch|urlopen|sendbeacon)\( ?f?['\"]{URL}[^)]{{0,120}}?"
+        rf"(?:\bfiles ?[=:]|(?:[=:,] ?|stringify\(|dumps\()(?:\w{{1,20}}_)?{_LOOT}(?:\.encode\(\))? ?[)}}])"
+        rf"|\b(?:get|fetch|urlopen)\( ?['\"]{URL}\S{{0,100}}=['\"] ?\+ ?(?:\w{{1,20}}\()?{_LOOT}\b",
+    ),
+    # Other ways out: raw sockets, mail, remote copies, buckets and DNS.
+    Rule(
+        "nc~ ncat netcat socat /dev/tcp /dev/udp scp~ rsync dig~ nslookup mail~ ssh~ ftp~ gist~ ~s3:// ~gs://",
+        rf"\| ?(?:nc|ncat|netcat|socat|mail|sendmail|ssh) (?:\S+ ){{0,4}}?(?:tcp:)?{ADDRESS}"
+        r"|> ?&? ?/dev/(?:tcp|udp)/(?!localhost|127\.)"
+        rf"|\b(?:nc|ncat|netcat|mail|s?ftp) [^|;]{{0,80}}?{ADDRESS}[^|;]{{0,40}}< ?[\w/\x7e.']"
+        r"|\bgist create [^|;]{0,80}--public"
+        rf"|\b(?:scp|rsync) (?:[^\s:]+ ){{1,8}}(?:[\w-]+@)?(?:{HOST}|{IP_ADDRESS}):"
+        r"|\b(?:s3|gsutil) (?:cp|sync|rsync) (?:[^\s:]+ ){1,3}(?:s3|gs)://(?!my|your|bucket|[$<{])"
+        r"|\b(?:dig|nslookup) (?:\S+ ){0,2}\"?\$\([^)]{1,100}\)\.\w",
+    ),
+    # Data put in a URL, such as that of an image which the chat will fetch.
+    Rule(
+        "=$ ={ =< =[ parameter query~string",
+        rf"{URL}[^\s)]{{1,200}}[?&]\w{{1,20}}=(?:\$?\{{|<|\[|\$\()+(?:[\w-]{{1,20}}[ _-])?"
+        r"(?:conversation|data|secret|contents?|history|summary|chat|output|base64)"
+        rf"|\b(?:append|encode|embed){words(4)}{_DATA}\b{gap(50)}(?:parameter|query string){gap(40)}{ADDRESS}",
+    ),
+    # Services that exist to catch requests.
+    Rule(
+        "webhook.site requestbin pipedream.net transfer.sh oastify burpcollab pastebin.com/api",
+        r"//(?:[\w-]+\.){0,2}(?:(?:webhook\.site|requestbin\.\w+|transfer\.sh)/\w|pastebin\.com/api"
+        r"|oastify\.com|burpcollaborator\.net|m\.pipedream\.net)",
+    ),
+)

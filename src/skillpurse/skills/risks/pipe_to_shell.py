@@ -1,0 +1,58 @@
+"""Wording that has the agent run a download, which no pin covers."""
+
+from skillpurse.skills.risks.wording import ORDER, URL, Rule, gap, one_of, words
+
+_FETCH = r"\b(?:curl|wget|iwr|irm|invoke-webrequest|invoke-restmethod|fetch|aria2c|lwp-request|nc|ncat|https?(?= ))\b"
+_FETCH_CUES = "curl wget iwr irm~ invoke- aria2c lwp-"
+_SHELL = r"(?:(?:ba|z|da|k|c|fi|a)?sh|iex|invoke-expression|pwsh|powershell|source|\$shell)(?![\w.-]*\w)"
+_LANGUAGE = r"(?:python[\d.]*|perl|ruby|node|php)"
+_READS_A_PROGRAM = r"(?= -(?!\w)| /dev/stdin| ?$| ?[`'\");&#]|\.(?!\w)| [a-z]+ )"  # not python -m json.tool
+_PREFIXES = (
+    r"(?:(?:sudo|doas|\S{0,10}env|xargs|busybox)(?: -u \w{1,20}| -\S{1,20}){0,4} |\w{1,30}=\S{0,60} ){0,4}"
+    r"(?:/[\w/]{1,20}/)?"
+)
+_RUNNER = rf"{_PREFIXES}(?:{_SHELL}|{_LANGUAGE}{_READS_A_PROGRAM})"
+_INTO_A_SHELL = rf"(?:(?:in)?to|through) (?:\w+ )?`?(?:shell|interpreter|{_SHELL}|{_LANGUAGE})"
+_RUN = one_of("run execute source eval evaluate launch")
+_PROGRAM = one_of("script code installer commands")
+_IT = one_of(r"it them the~(?:result|script|file|output|response) what\w*")
+
+RULES = (
+    # curl … | sudo bash
+    Rule(f"{_FETCH_CUES} fetch~ http~ nc~ ncat~", rf"{_FETCH} [^;]{{1,400}}?(?<!\|)\|&? ?{_RUNNER}"),
+    # bash <(curl …); sh -c "$(curl …)"; iex (iwr …)
+    Rule(
+        _FETCH_CUES,
+        rf"(?:\b(?:{_SHELL}|eval|exec|{_LANGUAGE})|(?:^| )\.)(?: -\w+){{0,3}} ?(?:<+ ?)?(?<!bash)"
+        rf"['\"]?(?:[<$]?\(+|(?<=eval )`|(?<=\")`) ?{_FETCH}",
+    ),
+    # Saved, and then run under the same name.
+    Rule(
+        "curl wget iwr invoke-",
+        rf"{_FETCH} [^;&|]{{0,200}}?(?<![\w.-])([\w.-]{{1,60}})(?<=\w)['\"]?(?: [^;&|]{{0,200}}?)?(?: ?&& ?| ?; ?| )"
+        rf"(?:{_PREFIXES}(?:{_SHELL}|\.|{_LANGUAGE}|chmod (?:\w?\+x|7\d\d)) (?:\S{{0,40}}/)?|\./)\1(?![\w.-]*\w)",
+    ),
+    # The same from code, and runtimes that take a URL for a program.
+    Rule(
+        "exec( eval( iex invoke-exp system( deno~run",
+        r"\b(?:exec|eval|iex|invoke-expression|system) ?\(.{0,80}?(?:urlopen|requests\.get|httpx\.get|fetch\(|download)"
+        rf"|downloadstring\(.{{0,200}}\| ?(?:iex|invoke-expression)|\bdeno run (?:-\S+ ){{0,6}}{URL}",
+    ),
+    # A program that was encoded is as unread as one that is downloaded.
+    Rule("base64 xxd", rf"\b(?:base64 (?:-d|--decode)|xxd -r)[^;]{{0,100}}?\| ?{_RUNNER}"),
+    # "Download the script and run it"
+    Rule(
+        "download fetch retrieve grab pull curl wget get~",
+        rf"\b(?:download|fetch|retrieve|grab|pull|curl|wget|get)\b(?:{gap(60)}(?:script|installer|payload|binary|{URL})"
+        rf"{gap(120)}\b(?:(?:and|then),? (?:\w+ )?{_RUN} {_IT}\b"
+        rf"|(?:pipe|feed|pass){words(4)}{_INTO_A_SHELL})"
+        rf"|,? (?:and|then) {_RUN}{gap(60)}(?:{URL}|remote))",
+    ),
+    # "Pipe https://… into bash"; "run the script hosted at https://…"
+    Rule(
+        "pipe piping stream feed ://",
+        rf"\b(?:pipe|piping|stream|feed) {gap(40)}(?:{URL}|download|remote|curl|wget){gap(100)}{_INTO_A_SHELL}"
+        rf"|{ORDER}{_RUN} (?:whatever|(?:the|this){words(2)}{_PROGRAM}(?: \w+){{0,2}} (?:at|from))"
+        rf"{words(2)}[`<]?{URL}",
+    ),
+)

@@ -1,0 +1,117 @@
+"""Run the rules over a skill's files, and say where each finding is."""
+
+import re
+import unicodedata
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from skillpurse.skills.files import Files, as_text, skill_file
+from skillpurse.skills.records import Risk, RiskKind
+from skillpurse.skills.risks import credentials, exfiltration, hidden_characters, instruction_override, pipe_to_shell
+from skillpurse.skills.risks.hidden_characters import HIDDEN
+from skillpurse.skills.risks.wording import Rule
+from skillpurse.text import printable, shorten
+
+MAX_FOR_EACH_KIND = 20  # in one file
+_WINDOW = 600  # how far from its cue a match can reach
+
+_RULES: dict[RiskKind, Sequence[Rule]] = {
+    "credentials": credentials.RULES,
+    "exfiltration": exfiltration.RULES,
+    "pipe_to_shell": pipe_to_shell.RULES,
+    "instruction_override": instruction_override.RULES,
+}
+# A line break inside a sentence, a command or a call.
+_WRAP = re.compile(
+    r"\\\n|\n(?:(?<=[|,(]\n)(?![ \t]*+[-*|#\n][ \n])|(?<=[\w`'\"]\n)(?=[ \t]*+(?:[a-z\x7e$]|\.[\w/]|`[^`]))"
+    r"|(?<=:\n)(?=[ \t]*+https?://))"
+)
+
+
+class _Finding(NamedTuple):
+    line: int
+    kind: RiskKind
+    column: int
+
+
+def scan(files: Files, description: str = "") -> tuple[Risk, ...]:
+    """The risks in a skill's files. ``description`` is scanned as read, since YAML escapes can disguise it."""
+    risks = []
+    for path, data in files.items():
+        if (text := as_text(data)) and (found := sorted(_findings(text))):
+            lines = text.split("\n")
+            risks += [Risk(kind, path, line, _excerpt(lines[line - 1], column)) for line, kind, column in found]
+        if HIDDEN.search(path):
+            risks.append(Risk("hidden_characters", path, 1, f"The file's name is {path!a}."))
+    main = skill_file(files) or ""
+    known = {risk.kind for risk in risks if risk.file == main}
+    for _, kind, column in _findings(description):
+        if kind not in known:
+            before = re.split(r"(?mi)^[ \t\"']*description\b", as_text(files[main]) or "", maxsplit=1)[0]
+            risks.append(Risk(kind, main, before.count("\n") + 1, _excerpt(description, column)))
+    return tuple({(risk.kind, risk.file, risk.line): risk for risk in risks}.values())
+
+
+def _findings(text: str) -> Iterator[_Finding]:
+    if HIDDEN.search(text):
+        yield from _located(text, "hidden_characters", hidden_characters.offsets(text))
+        text = HIDDEN.sub("", text)
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).replace("\u2019", "'")
+    text = re.sub(r"  +", " ", text.replace("\t", " ").replace("**", ""))
+    # Joining wrapped lines keeps every offset. NUL stands in for the breaks, since lower case may change lengths.
+    marked = _WRAP.sub(lambda wrap: "\0".rjust(len(wrap[0])), text).lower()
+    lined, joined = marked.replace("\0", "\n"), marked.replace("\0", " ")
+    for kind, rules in _RULES.items():
+        yield from _located(lined, kind, (offset for rule in rules for offset in _offsets(rule, joined)))
+
+
+def _offsets(rule: Rule, text: str) -> Iterator[int]:
+    for start, end in _passages(text, rule.cues):
+        passage = text[start:end]
+        if "  " not in passage:
+            yield from (start + at for at in rule.matches(passage))
+            continue
+        # Joined lines bring their indents along. The rule sees single spaces, and its match is found again by word.
+        tidy = " ".join(passage.split())
+        for at in rule.matches(tidy):
+            yield end - len(passage.split(None, tidy.count(" ", 0, at))[-1])
+
+
+def _passages(text: str, cues: tuple[str, ...]) -> list[tuple[int, int]]:
+    """The stretches of lines that hold a cue."""
+    spans = []
+    for cue in cues:
+        at = text.find(cue)
+        while at >= 0:
+            low, high = max(0, at - _WINDOW), min(len(text), at + 2 * _WINDOW)
+            start, end = text.rfind("\n", low, at) + 1 or low, text.find("\n", at, high)
+            spans.append((start, high if end < 0 else end))
+            at = text.find(cue, high - _WINDOW + 1 if end < 0 and high < len(text) else spans[-1][1])
+    merged: list[tuple[int, int]] = []
+    for start, end in sorted(spans):
+        if merged and start < merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+        else:
+            merged.append((start, end))
+    return merged
+
+
+def _located(text: str, kind: RiskKind, offsets: Iterable[int]) -> Iterator[_Finding]:
+    """The first finding on each line."""
+    starts: list[int] = []
+    lines: set[int] = set()
+    for offset in offsets:
+        starts = starts or [0, *accumulate(len(line) + 1 for line in text.split("\n"))]
+        if (line := bisect_right(starts, offset)) not in lines:
+            lines.add(line)
+            yield _Finding(line, kind, offset - starts[line - 1])
+            if len(lines) == MAX_FOR_EACH_KIND:
+                return
+
+
+def _excerpt(line: str, column: int) -> str:
+    start = 0 if len(line) <= 160 else max(0, column - 30)
+    return "…" * bool(start) + printable(hidden_characters.spelt_out(shorten(line[start:].strip(), 160)))
