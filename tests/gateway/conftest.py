@@ -36,9 +36,9 @@ def gated(tmp_path, caplog):
     """Starts gateways in front of a provider. A traceback in one fails the test."""
     started, numbers = [], itertools.count()
 
-    def start(upstream, policy=PRICED, env=None, **options):
+    def start(upstream, policy=PRICED, env=None, store=None, **options):
         env = provider_variables(upstream.url) if env is None else env
-        started.append(Gated(tmp_path / f"{next(numbers)}.db", env, policy, **options))
+        started.append(Gated(store or tmp_path / f"{next(numbers)}.db", env, policy, **options))
         return started[-1]
 
     yield start

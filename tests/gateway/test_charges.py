@@ -29,6 +29,15 @@ def test_eight_six_cent_calls_on_ten_cents_make_one_dispatch(gated, provider, di
     }
 
 
+def test_a_restart_neither_forgets_earlier_spend_nor_counts_it_twice(gated, provider, dialect):
+    first = gated(provider, SIX_CENTS, cost="0.15")
+    assert first.call(dialect).status_code == 200
+    first.close()
+    second = gated(provider, SIX_CENTS, store=first.store)
+    assert [second.call(dialect).status_code for _ in range(2)] == [200, 402]
+    assert (len(provider.requests), second.spent()) == (2, "0.12")
+
+
 def test_a_call_costs_the_same_streamed_or_not(gated, provider, dialect, stream):
     provider.script = lambda _: Reply("Hi", input_tokens=30, cache_read=70, output_tokens=100, reasoning=6000)
     gate = gated(provider)
@@ -106,6 +115,17 @@ def test_the_tier_that_served_the_call_sets_its_price(gated, raw):
         gate.call("chat", model="gpt-5", limit=100, service_tier="priority")
     priority, default, flex = gate.calls()
     assert priority.hold_cost > priority.cost == 2 * default.cost == 4 * flex.cost > 0
+
+
+def test_openais_twelve_hour_cache_is_held_and_billed_at_its_own_rate(gated, raw):
+    written = {"cache_write_tokens": 9000, "cache_write_tokens_details": {"ttl_12h_tokens": 8000}}
+    raw.says({"output": [], "usage": {"input_tokens": 10_000, "output_tokens": 0, "input_tokens_details": written}})
+    gate = gated(raw, "")
+    gate.call("responses", "x" * 10_000, model="gpt-6-sol", limit=16, prompt_cache_options={"ttl": "12h"})
+    [call] = gate.calls()
+    rates = call.rates
+    assert call.cost * 1000 == rates["input"] + rates["cache_write"] + 8 * rates["input"] * 2.5
+    assert call.cost < call.hold_cost
 
 
 def test_a_chat_stream_gets_no_usage_unless_it_asks(gated, provider):

@@ -8,6 +8,7 @@ from decimal import Decimal
 import pytest
 
 from skillpurse.assure.provider import Reply
+from skillpurse.gateway import chat
 from tests.support.gateway import PRICED, request
 
 ALPHABETS = ["plain words ", "漢字の文章", "🧑‍🚀🇨🇭", "ﷺ", '"\\\n\t']
@@ -147,6 +148,35 @@ def test_a_thinking_budget_stays_below_a_lowered_limit(gated, provider):
     sent = provider.requests[0].body
     assert 1024 <= sent["thinking"]["budget_tokens"] < sent["max_tokens"] < 3334
     assert gated(provider, cost="0.01").call("messages", limit=32_000, thinking=thinking).status_code == 402
+
+
+def test_geminis_thinking_budget_leaves_room_for_an_answer_under_a_lowered_limit(gated, provider):
+    gate = gated(provider, cost="0.05")
+    for budget in (24_576, 100, -1):
+        gate.call("gemini", generationConfig={"thinkingConfig": {"thinkingBudget": budget}})
+    configs = [seen.body["generationConfig"] for seen in provider.requests]
+    large, *others = (config["thinkingConfig"]["thinkingBudget"] for config in configs)
+    assert (512 <= large < configs[0]["maxOutputTokens"], others) == (True, [100, -1])
+
+
+@pytest.mark.parametrize(
+    ("model", "host", "field"),
+    [
+        ("my-deployment", "example.openai.azure.com", "max_completion_tokens"),
+        ("gpt-5-mini", "localhost", "max_completion_tokens"),
+        ("llama", "localhost", "max_tokens"),
+    ],
+)
+def test_a_chat_limit_is_set_under_the_name_that_its_server_takes(model, host, field):
+    body = {"model": model}
+    chat.limit_output(body, 500, host)
+    assert body == {"model": model, field: 500}
+
+
+def test_a_million_combining_marks_are_bounded_like_any_text(gated, provider):
+    """Normalised in one piece, this would take longer than the client waits."""
+    gate = gated(provider, FLAT, cost="10")
+    assert gate.call("chat", "a" + "\u0301" * 500_000 + "\u0316" * 500_000, limit=1).status_code == 200
 
 
 def test_only_our_limit_makes_a_cut_reply_incomplete(gated, provider, dialect, stream):

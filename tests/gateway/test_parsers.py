@@ -110,7 +110,7 @@ def test_a_request_of_any_shape_is_bounded_or_refused(name, dialect):
             dialect.count_request(changed, ask, path)
             dialect.demand_usage(changed)
             if ask.choices:
-                dialect.limit_output(changed, 1300)
+                dialect.limit_output(changed, 1300, "")
                 assert dialect.ask(changed, path).limit <= 1300
             bounded += 1
     assert bounded > 500

@@ -58,11 +58,13 @@ def events(text):
 
 
 class Gated:
-    """One task with one run, behind a gateway at ``url``."""
+    """One run of one task, behind a gateway at ``url``. A store that exists has the task already."""
 
     def __init__(self, store, env, policy=PRICED, *, cost="1", tools=None, caller=None, gateway=None, **ceilings):
+        self.store, fresh = store, not store.exists()
         self.ledger = Ledger.open(store, create=True, env={})
-        tasks.create_task(self.ledger, "t", {"cost": parse_money(cost), **ceilings}, "digest", "{}", "test")
+        if fresh:
+            tasks.create_task(self.ledger, "t", {"cost": parse_money(cost), **ceilings}, "digest", "{}", "test")
         self.gate = Gate(LiveRun(self.ledger, "t", "test"), parse_policy(policy), tools)
         self.caller = Caller(self.gate, Upstreams(self.gate.policy.providers, env), **caller or {})
         self.gateway = Gateway(self._resolve, **gateway or {})

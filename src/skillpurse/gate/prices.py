@@ -28,6 +28,7 @@ TOKEN_UNITS = {
     "cache_read": "input",
     "cache_write": "input",
     "cache_write_1h": "cache_write",
+    "cache_write_12h": "cache_write",
     "input_audio": "input",
     "input_image": "input",
     "input_video": "input",

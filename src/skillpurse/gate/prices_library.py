@@ -36,8 +36,10 @@ _UNITS = {
 # What may follow a known name and leave it the same model: a date, a revision or a release stage.
 _SAME_MODEL = re.compile(r"(?:[-@:]?(?:latest|v\d(?::\d)?|\d{2,8}+)(?![^-@:]))*+(?:-?(?:preview|exp)(?:-[\w-]*)?)?")
 _MAKERS = ("openai", "anthropic", "google")
-# Anthropic's surcharge for inference in the US only, which the library leaves out.
+# The library leaves these out: Anthropic's surcharge for inference in the US only, and what OpenAI's twelve-hour
+# cache costs to write, as a multiple of the input's price.
 _US_ONLY = Fraction(11, 10)
+_TWELVE_HOURS = Fraction(5, 2)
 
 
 class Listing:
@@ -61,6 +63,8 @@ class Listing:
                 unit, scale = _UNITS.get(key, (None, 0))
                 if unit:
                     rates[unit] = math.ceil(Fraction(_above(price, start)) * DOLLAR * (scale if scale > 1 else factor))
+            if "cache_write" in rates and "cache_write_1h" not in rates:
+                rates["cache_write_12h"] = math.ceil(rates.get("input", 0) * _TWELVE_HOURS)
             tiers.append((start, rates))
         return tiers
 

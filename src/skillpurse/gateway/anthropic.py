@@ -101,7 +101,7 @@ def _bound_tools(request: Json, asked: Ask) -> None:
             raise unmetered("a tool that the provider runs, other than search and fetch")
 
 
-def limit_output(request: Json, limit: int) -> None:
+def limit_output(request: Json, limit: int, host: str) -> None:
     request["max_tokens"] = limit
     thinking = mapping(request.get("thinking"))
     # The provider demands a thinking budget below the limit.
@@ -198,6 +198,7 @@ def usage(counts: Json) -> Usage:
         used["input"] += tally(turn, "input_tokens", needed=True)
         used["output"] += tally(turn, "output_tokens", needed=True)
         used["cache_read"] += tally(turn, "cache_read_input_tokens")
+    used["reasoning"] = min(tally(mapping(counts.get("output_tokens_details")), "thinking_tokens"), used["output"])
     used["web_search"] = tally(mapping(counts.get("server_tool_use")), "web_search_requests")
     return {unit: tokens for unit, tokens in used.items() if tokens or unit in ("input", "output")}
 

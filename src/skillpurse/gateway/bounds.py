@@ -14,6 +14,7 @@ from skillpurse.gateway.dialect import Ask, Attachment, Dialect, Reading, Usage
 LARGEST_WINDOW = 2**21
 # Below this many tokens in doubt, asking the provider to count gains too little.
 _WORTH_COUNTING = 4096
+_SLICE = 128
 _SETTINGS, _CALLS_A_SETTING, _STORED_ITEMS = 64, 16, 4096
 # Agents move these marks along the conversation at every turn. No model reads them.
 _CACHE_MARK = re.compile(rb',"cache_control":\{[^{}]{0,80}\}')
@@ -147,4 +148,7 @@ def _size(data: bytes) -> int:
     """A token is at least one byte, of the text as it is or as a tokenizer normalises it: ﷺ becomes 33 bytes."""
     if data.isascii():
         return len(data)
-    return max(len(data), len(unicodedata.normalize("NFKC", data.decode()).encode()))
+    text = data.decode()
+    # In slices, because normalising a run of combining marks takes time that grows with the square of its length.
+    slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+    return max(len(data), sum(len(unicodedata.normalize("NFKC", piece).encode()) for piece in slices))

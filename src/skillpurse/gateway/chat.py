@@ -52,6 +52,7 @@ def ask(request: Json, _: str) -> Ask:
         choices=max(whole(request.get(field), field) or 1 for field in _CHOICES),
         variant=variant_of(request, "service_tier"),
     )
+    asked.input_units += openai.long_cache(request)
     if request.get("audio") or "audio" in turns_of(request.get("modalities")):
         asked.output_units += ("output_audio",)
     if "image" in turns_of(request.get("modalities")):
@@ -75,12 +76,12 @@ def _own_limit(request: Json) -> int | None:
     return max(limits.values()) if limits.keys() & _LIMITS else None
 
 
-def limit_output(request: Json, limit: int) -> None:
+def limit_output(request: Json, limit: int, host: str) -> None:
     own = {field: int(request[field]) for field in (*_LIMITS, *_OTHER_LIMITS) if request.get(field) is not None}
     request.update({field: min(value, limit) for field, value in own.items()})
     if not own.keys() & _LIMITS:
         # OpenAI's reasoning models reject the old name, and some other servers ignore the new one.
-        new = openai.is_openais(request["model"]) or "reasoning_effort" in request
+        new = openai.is_openais(request["model"], host) or "reasoning_effort" in request
         for field in _LIMITS:
             request.pop(field, None)
         request[_LIMITS[0] if new else _LIMITS[1]] = min([limit, *own.values()])

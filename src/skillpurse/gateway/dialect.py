@@ -84,7 +84,8 @@ class Dialect(NamedTuple):
     # Reads a request, and caps in it what has no cap but the output. Raises Refusal.
     ask: Callable[[Json, str], Ask]
     attachments: Callable[[Any, str], Iterator[Attachment]]
-    limit_output: Callable[[Json, int], None]
+    # Sets or lowers the limit, in the words that the provider at this host takes.
+    limit_output: Callable[[Json, int, str], None]
     read_reply: Callable[[Reading, Any], None]
     read_event: Callable[[Reading, Json], Flow]
     # Raises ValueError on counts that can't be true.

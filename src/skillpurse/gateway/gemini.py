@@ -27,6 +27,7 @@ _TOOL_FRAMING = 512
 _COMPUTER_TOKENS = 8192
 # The largest image is scaled to sixteen tiles of 258 tokens, and one more for the whole.
 _IMAGE_TOKENS = 5000
+_LEAST_THINKING = 512
 _UNREAD = frozenset({"contents", "generationConfig", "generation_config"})
 _AGENTS_TOOLS = {"functionDeclarations", "function_declarations", "computerUse", "computer_use"}
 _STATUSES = {400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED", 404: "NOT_FOUND"}
@@ -95,9 +96,15 @@ def ask_to_embed(request: Json, path: str) -> Ask:
     return Ask(_model(path), turns, setting, 8 * len(turns), choices=0, input_units=("input",))
 
 
-def limit_output(request: Json, limit: int) -> None:
+def limit_output(request: Json, limit: int, host: str) -> None:
     config = _get(request, "generationConfig") or {}
-    request[_spelling(request, "generationConfig")] = config | {_spelling(config, "maxOutputTokens"): limit}
+    config = request[_spelling(request, "generationConfig")] = config | {_spelling(config, "maxOutputTokens"): limit}
+    # Thoughts count towards the limit, so a budget that reaches it could leave no room for the answer.
+    thinking = mapping(_get(config, "thinkingConfig"))
+    field = _spelling(thinking, "thinkingBudget")
+    if isinstance(budget := thinking.get(field), int) and budget >= limit:
+        lowered = min(budget, max(_LEAST_THINKING, limit * 3 // 4))
+        config[_spelling(config, "thinkingConfig")] = thinking | {field: lowered}
 
 
 def attachments(turn: Any, model: str) -> Iterator[Attachment]:

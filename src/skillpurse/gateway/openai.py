@@ -11,6 +11,8 @@ FRAMING = 128
 TOOL_FRAMING = 512
 # Web search works within a context of this size, whatever the model's own.
 SEARCH_TOKENS = 128_000
+_HOSTS = ("api.openai.com", ".openai.azure.com", ".cognitiveservices.azure.com")
+_MODELS = re.compile(r"(openai/|ft:)?(gpt-(?!oss)|o\d|chatgpt|codex)")
 
 
 def image(url: object, detail: object, model: str) -> Attachment:
@@ -20,8 +22,14 @@ def image(url: object, detail: object, model: str) -> Attachment:
     return Attachment(tokens, len(text(url)), unit="input_image")
 
 
-def is_openais(model: str) -> bool:
-    return re.match(r"(openai/|ft:)?(gpt-(?!oss)|o\d|chatgpt|codex)", model) is not None
+def is_openais(model: str, host: str) -> bool:
+    """On Azure a model has whatever name its deployment was given."""
+    return host.endswith(_HOSTS) or _MODELS.match(model) is not None
+
+
+def long_cache(request: Json) -> tuple[str, ...]:
+    """The dearer unit of input that a request asks for, if any."""
+    return ("cache_write_12h",) if mapping(request.get("prompt_cache_options")).get("ttl") == "12h" else ()
 
 
 def usage(counts: Json, input_name: str, output_name: str) -> Usage:
@@ -29,9 +37,11 @@ def usage(counts: Json, input_name: str, output_name: str) -> Usage:
     # xAI and Gemini leave reasoning out of the output count, but not out of the total.
     wrote = max(wrote, tally(counts, "total_tokens") - read)
     inputs, outputs = mapping(counts.get(f"{input_name}_details")), mapping(counts.get(f"{output_name}_details"))
+    lasting = tally(mapping(inputs.get("cache_write_tokens_details")), "ttl_12h_tokens")
     parts = (
         ("input_audio", tally(inputs, "audio_tokens")),
-        ("cache_write", tally(inputs, "cache_write_tokens")),
+        ("cache_write_12h", lasting),
+        ("cache_write", max(tally(inputs, "cache_write_tokens") - lasting, 0)),
         ("cache_read", tally(inputs, "cached_tokens") or tally(counts, "prompt_cache_hit_tokens")),
         ("input_image", tally(inputs, "image_tokens")),
     )

@@ -137,7 +137,7 @@ class Relay:
 
     async def _send(self, hold: Hold) -> "Answer":
         if hold.output_limit is not None and self._ask.choices:
-            self._dialect.limit_output(self._request, hold.output_limit)
+            self._dialect.limit_output(self._request, hold.output_limit, self._upstream.host)
         self._reading.hide_usage = self._dialect.demand_usage(self._request)
         body, self._request = wire.encode(self._request), {}
         self._bound.release()

@@ -65,6 +65,7 @@ def ask(request: Json, _: str) -> Ask:
         choices=whole(request.get("n"), "n") or 1,
         variant=variant_of(request, "service_tier"),
     )
+    asked.input_units += openai.long_cache(request)
     if request.get("previous_response_id"):
         asked.attachments.append(Attachment(stored=text(request["previous_response_id"])))
     if request.get("conversation"):
@@ -99,7 +100,7 @@ def _bound_tools(request: Json, asked: Ask) -> None:
         asked.fees = dict.fromkeys(hosted.intersection(_FEES.values()), calls)
 
 
-def limit_output(request: Json, limit: int) -> None:
+def limit_output(request: Json, limit: int, host: str) -> None:
     for field in ("max_output_tokens", *(field for field in _OTHER_LIMITS if request.get(field))):
         request[field] = min(int(request.get(field) or limit), limit)
 

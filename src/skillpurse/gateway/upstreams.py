@@ -76,8 +76,9 @@ class Upstream:
         # OpenAI's base holds the version. The others' paths bring their own, though people often write it in both.
         self._root = address.rstrip("/") if api == "openai" else re.sub(r"/v1(beta|alpha)?$", "", address.rstrip("/"))
         self.address = _address(base_url)
+        self.host = self.address[0] if self.address else ""
         self.secure = base_url.lower().startswith("https:")
-        self.proxy = _proxy(self.address[0], self.secure, env) if self.address else None
+        self.proxy = _proxy(self.host, self.secure, env)
         if self.address is None:
             self.fault = _unusable(f"{source} is not a web address with a scheme and a host. Correct it.")
         elif not (key.isascii() and key.isprintable()):
