@@ -67,9 +67,9 @@ class Site:
     def result(self):
         return json.loads(self.result_file.read_text())
 
-    def skill(self, folder, description):
+    def skill(self, folder, description, body="Steps."):
         name = folder.rpartition("/")[2]
-        return self.home.write(f"{folder}/SKILL.md", f"---\nname: {name}\ndescription: {description}\n---\nSteps.\n")
+        return self.home.write(f"{folder}/SKILL.md", f"---\nname: {name}\ndescription: {description}\n---\n{body}\n")
 
     def git(self, *words, cwd=None):
         done = subprocess.run(["git", *map(str, words)], cwd=cwd or self.work, env=self.home.env, capture_output=True)

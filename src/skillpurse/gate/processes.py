@@ -66,6 +66,7 @@ class Tree:
         stdout: Stream = None,
         stderr: Stream = None,
         terminal: bool = False,
+        foreground: bool = False,
         wrapper: Sequence[str] = (),
         wrapper_files: Sequence[int] = (),
         ports: Sequence[int] = (),
@@ -73,7 +74,8 @@ class Tree:
         """Start ``command``, or raise OSError. Its arguments and environment travel by socket, in no process list.
 
         With ``terminal`` it stays in this process's group, and so keeps the keyboard. A ``wrapper`` is a command
-        that runs the supervisor as the first process of a sandbox; ``stderr`` must then be None or a descriptor.
+        that runs the supervisor as the first process of a sandbox; ``stderr`` must then be None or a descriptor, and
+        ``foreground`` gives the terminal on stdin to a group inside, which the caller must take back afterwards.
         ``listeners`` has one socket for each of ``ports``, bound to the loopback that the command sees.
         """
         order = {
@@ -82,6 +84,7 @@ class Tree:
             "cwd": None if cwd is None else os.fsencode(cwd),
             "ports": list(ports),
             "group": 0 if not terminal else None if wrapper else os.getpgrp(),
+            "foreground": foreground,
             "stderr": None,
         }
         if not command[0] or any("\0" in word for word in (*command, *env, *env.values())):

@@ -174,12 +174,21 @@ def adopt_orphans() -> None:
     prctl(PR_SET_DUMPABLE, *map(ctypes.c_ulong, (0, 0, 0, 0)))
 
 
+def take_foreground() -> None:
+    """A shell hands the terminal back to the group that it started in, and fails if that is outside its sandbox."""
+    os.setpgid(0, 0)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+    os.tcsetpgrp(0, os.getpid())
+
+
 def spawn(order: "dict[str, Any]") -> int:
     if order["cwd"] is not None:
         os.chdir(order["cwd"])
     if b"PATH" in order["env"]:
         os.putenv(b"PATH", order["env"][b"PATH"])
     options: dict[str, Any] = {"setsigmask": (), "setsigdef": (signal.SIGPIPE, signal.SIGXFSZ)}
+    if order["foreground"]:
+        take_foreground()
     if order["group"] is not None:
         options["setpgroup"] = order["group"]
     if order["stderr"] is not None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +9,10 @@ from typing import TYPE_CHECKING
 
 from skillpurse.errors import CeilingReached
 from skillpurse.gate.processes import Tree
-from skillpurse.runner.process import exit_code, find_program, on_terminal, terminate
+from skillpurse.runner.process import exit_code, find_program, terminate
 from skillpurse.runner.process_setup import launch_in_run
 from skillpurse.runner.sandbox import backend
+from skillpurse.runner.terminal import on_terminal, own_terminal, terminal_put_back
 
 if TYPE_CHECKING:
     from skillpurse.runner.session import Session
@@ -33,16 +33,17 @@ async def execute(session: "Session", command: Sequence[str], *, sandboxed: bool
     """Run the agent until nothing of its tree is left. Returns its exit code, or 128 + N for a signal."""
     terminal = on_terminal()
     signals = _hear_interrupts(session)
-    async with launch_in_run(session, command, sandboxed=sandboxed, terminal=terminal) as tree:
-        enders = [
-            asyncio.create_task(_end_when_stopped(session, tree)),
-            asyncio.create_task(_end_when_interrupted(signals, tree, terminal)),
-        ]
-        try:
-            return await exit_code(tree)
-        finally:
-            for ender in enders:
-                ender.cancel()
+    with terminal_put_back():
+        async with launch_in_run(session, command, sandboxed=sandboxed, terminal=terminal) as tree:
+            enders = [
+                asyncio.create_task(_end_when_stopped(session, tree)),
+                asyncio.create_task(_end_when_interrupted(signals, tree, terminal)),
+            ]
+            try:
+                return await exit_code(tree)
+            finally:
+                for ender in enders:
+                    ender.cancel()
 
 
 async def _end_when_stopped(session: "Session", tree: Tree) -> None:
@@ -55,18 +56,11 @@ async def _end_when_stopped(session: "Session", tree: Tree) -> None:
 async def _end_when_interrupted(signals: asyncio.Queue[int], tree: Tree, terminal: bool) -> None:
     number = await signals.get()
     # The terminal has already sent Ctrl-C to the agent, and many agents read a second one as "don't clean up".
-    if not (terminal and number in (signal.SIGINT, signal.SIGQUIT) and _in_foreground()):
+    if not (terminal and number in (signal.SIGINT, signal.SIGQUIT) and own_terminal() is not None):
         tree.signal(number, whole_tree=number == signal.SIGTERM)
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(signals.get(), INTERRUPT_SECONDS)
     await terminate(tree)
-
-
-def _in_foreground() -> bool:
-    for descriptor in (0, 1, 2):
-        with contextlib.suppress(OSError):
-            return os.tcgetpgrp(descriptor) == os.getpgrp()
-    return False
 
 
 def _hear_interrupts(session: "Session") -> asyncio.Queue[int]:

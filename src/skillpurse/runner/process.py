@@ -15,6 +15,8 @@ from pathlib import Path
 from skillpurse.errors import UsageError
 from skillpurse.gate.processes import Stream, Tree, WrapperFailed
 from skillpurse.runner.sandbox import Confinement, backend
+from skillpurse.runner.sandbox.installation import SHELL
+from skillpurse.runner.terminal import own_terminal
 
 TERMINATE_SECONDS = 1.0
 
@@ -36,10 +38,6 @@ def find_program(command: Sequence[str], workspace: Path) -> None:
     else:
         fix = "Check its spelling and PATH."
     raise UsageError(f"The program {program!r} was not found. Nothing ran.", fix)
-
-
-def on_terminal() -> bool:
-    return any(map(os.isatty, (0, 1, 2)))
 
 
 @contextlib.asynccontextmanager
@@ -94,7 +92,8 @@ async def launch(
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
-                terminal=terminal and wrapper.shares_terminal,
+                terminal=(shared := terminal and wrapper.shares_terminal),
+                foreground=shared and _is_interactive_shell(command) and own_terminal() == 0,
                 wrapper=wrapper.command,
                 wrapper_files=[stack.enter_context(file).fileno() for file in wrapper.files],
                 ports=network.ports,
@@ -122,6 +121,10 @@ async def terminate(tree: Tree, grace: float = TERMINATE_SECONDS) -> None:
     if not await tree.ends_within(grace):
         tree.kill()
         await tree.wait()
+
+
+def _is_interactive_shell(command: Sequence[str]) -> bool:
+    return bool(SHELL.fullmatch(os.path.basename(command[0]))) and all(word.startswith("-") for word in command[1:])
 
 
 def _unstartable(program: str, error: OSError, *, sandboxed: bool) -> UsageError:

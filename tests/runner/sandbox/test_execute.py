@@ -84,7 +84,7 @@ def test_a_signal_to_the_host_ends_the_whole_tree(site, lock, sandboxed, number)
 
 
 @contextlib.contextmanager
-def on_a_terminal(site, command, sandboxed):
+def on_a_terminal(site, command, sandboxed, caller=()):
     """Yields the host, the keyboard, and a function that waits for a text to be shown."""
     keyboard, terminal = pty.openpty()
     screen = bytearray()
@@ -100,7 +100,7 @@ def on_a_terminal(site, command, sandboxed):
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
     try:
         yield (
-            site.home.spawn(["setsid", "-c", *SKILLPURSE, *site.words(command, sandboxed)], **streams),
+            site.home.spawn(["setsid", "-c", *caller, *SKILLPURSE, *site.words(command, sandboxed)], **streams),
             keyboard,
             shows,
         )
@@ -136,13 +136,31 @@ if os.fork():
 def test_an_interactive_shell_has_job_control_and_its_own_exit_code(site, sandboxed, shell):
     site.approve()
     with on_a_terminal(site, shell, sandboxed) as (host, keyboard, shows):
-        os.write(keyboard, b"sh -c 'echo $((6 * 7)); sleep 200'\n")
+        os.write(keyboard, b"python -c 'import time; print(6 * 7, flush=True); time.sleep(200)'\n")
         shows("42")
         os.write(keyboard, b"\x03")
-        shows("^C")
+        shows("KeyboardInterrupt")
         os.write(keyboard, b"exit 0\n")
         shows("skillpurse: task t")
         assert host.wait(60) == 0, shows("")
+
+
+def test_the_caller_gets_its_terminal_back_from_an_agent_that_died_holding_it(site, sandboxed):
+    script = """
+import os, signal, tty
+signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+os.setpgid(0, 0)
+os.tcsetpgrp(0, os.getpid())
+tty.setraw(0)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    caller = ["sh", "-c", 'before=$(stty -g); "$@"; [ $before = $(stty -g) ] && echo same; read x; echo "got $x"', "-"]
+    site.approve()
+    with on_a_terminal(site, ["python", "-c", script], sandboxed, caller) as (_, keyboard, shows):
+        shows("same")
+        os.write(keyboard, b"more\n")
+        shows("got more")
+    assert site.result["agent_exit"] == 128 + signal.SIGKILL
 
 
 def test_the_agent_cannot_type_into_the_terminal(site, sandboxed):

@@ -40,11 +40,16 @@ def test_a_virtual_environment_under_home_with_editable_installs(site, user):
     assert site.result["uncovered"] == []
 
 
-@pytest.mark.parametrize("wrap", [[], ["env", "A=1"], ["timeout", "60"], "sh"], ids=str)
-def test_a_script_outside_the_workspace_brings_its_modules_and_not_its_neighbours(site, user, wrap):
-    folder = site.home.folder
-    write(folder / "helper.py", "WORD = 'helped'")
-    secret = write(folder / "secret.txt", "dummy-secret")
+@pytest.mark.parametrize(
+    ("wrap", "place", "neighbour"),
+    [([], "agent", "keys.txt"), (["env", "A=1", "timeout", "60"], ".", "keys.py"), ("sh", "home", "keys.py")],
+    ids=["in-a-project", "above-home", "in-home"],
+)
+def test_a_script_outside_the_workspace_brings_its_modules_and_not_its_neighbours(site, user, wrap, place, neighbour):
+    folder = site.home.folder / place
+    write(folder / "helper.py", "from words import WORD")
+    write(folder / "words/__init__.py", "WORD = 'helped'")
+    secret = write(folder / neighbour, "dummy-secret")
     script = write(folder / "agent.py", "import helper, os, sys; print(helper.WORD, os.path.exists(sys.argv[1]))")
     command = [sys.executable, "-u", str(script), str(secret)]
     command = ["sh", "-c", f"cd . && {' '.join(command)}"] if wrap == "sh" else [*wrap, *command]

@@ -154,8 +154,10 @@ def test_a_linked_work_tree_can_commit_and_its_repository_is_protected(project):
     assert project.result["uncovered"] == []
 
 
-def test_a_git_file_cannot_open_another_repository(project):
-    other, project.work = project.work, project.home.folder / "elsewhere"
-    project.work.mkdir()
-    (project.work / ".git").write_text(f"gitdir: {other}/.git\n")
-    assert project.sh(f"cat {other}/.git/HEAD; :") == ""
+def test_a_git_file_cannot_open_another_repository(site):
+    site.approve()
+    site.commit_all()
+    other, site.work = site.work, site.home.folder / "elsewhere"
+    site.work.mkdir()
+    (site.work / ".git").write_text(f"gitdir: {other}/.git\n")
+    assert site.sh(f"cat {other}/.git/HEAD; :") == ""

@@ -1,5 +1,6 @@
 """How to point a well-known agent CLI at the gate. Each TOML file here is one CLI; docs/agent-clis.md has the keys."""
 
+import contextlib
 import functools
 import json
 import os
@@ -9,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from skillpurse.runner.sandbox.installation import INTERPRETER, words_of
+from skillpurse.runner.sandbox.installation import INTERPRETER, PROGRAM_STARTS, words_of
 
 # After these comes the program that is really meant.
 LAUNCHERS = {"env", "timeout", "time", "nice", "nohup", "stdbuf", "npx", "bunx", "pnpm", "npm", "yarn", "exec", "dlx"}
@@ -20,7 +21,7 @@ PLACEHOLDER = re.compile(r"\{(url|token|home|model)\}")
 class Setup(NamedTuple):
     command: list[str]
     env: dict[str, str]
-    files: dict[str, str]  # by their paths in the fresh HOME
+    files: dict[str, str | bytes]  # by their paths in the fresh HOME
     skill_folders: list[str]  # in the fresh HOME
     reserved: dict[str, dict[str, Any]]  # for a file of the workspace: each key that would win, and our value for it
 
@@ -75,6 +76,7 @@ def set_up(command: Sequence[str], conditions: Collection[str], values: Mapping[
                 setup.command.insert(setup.command.index(subcommand, place) + 1, flag)
         setup.env.update(_texts(profile.get("env", {}), values))
         setup.files.update(_texts(profile.get("files", {}), values))
+        setup.files.update(_borrowed(profile.get("borrow", [])))
         # One only, since a CLI that finds a skill twice warns of a conflict.
         setup.skill_folders.append(profile["skill_folders"][0])
         for name, keys in profile.get("reserved", {}).items():
@@ -82,7 +84,7 @@ def set_up(command: Sequence[str], conditions: Collection[str], values: Mapping[
     return setup._replace(skill_folders=list(dict.fromkeys(setup.skill_folders)) or skill_folders())
 
 
-def furnish(home: Path, files: Mapping[str, str], links: Mapping[str, Path] | None = None) -> None:
+def furnish(home: Path, files: Mapping[str, str | bytes], links: Mapping[str, Path] | None = None) -> None:
     """Make a fresh HOME, once only: later it may hold an agent's links, which the host must not write through."""
     if home.exists():
         return
@@ -91,8 +93,21 @@ def furnish(home: Path, files: Mapping[str, str], links: Mapping[str, Path] | No
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, Path):
             (home / name).symlink_to(content)
-        else:
-            (home / name).write_text(content, "utf-8")
+            continue
+        data = content.encode() if isinstance(content, str) else content
+        (home / name).write_bytes(data)
+        if data.startswith(PROGRAM_STARTS):
+            (home / name).chmod(0o755)
+
+
+def _borrowed(names: Sequence[str]) -> dict[str, bytes]:
+    """The programs that a CLI has downloaded into the user's HOME. Nothing else of it is ever copied."""
+    found = {}
+    for name in names:
+        with contextlib.suppress(OSError):
+            if (path := Path.home() / name).is_file() and (data := path.read_bytes()).startswith(PROGRAM_STARTS):
+                found[name] = data
+    return found
 
 
 def value_at(settings: Any, dotted_key: str) -> Any:

@@ -18,9 +18,11 @@ from skillpurse.runner.sandbox.view import View, resolve, within
 
 INTERPRETER = re.compile(r"(python|pypy|node|nodejs|bun|deno|tsx|ruby|perl|php)[\d.]*t?|(ba|da|z|k)?sh")
 SHELL = re.compile(r"(ba|da|z|k)?sh")
+IMPORT_LINE = re.compile(r"^[ \t]*(?:import|from|source|\.) [^;#\n]*|\brequire\([^)]*", re.M)
 PYTHON_FILES = (".py", ".so")
 NODE_FILES = (".js", ".mjs", ".cjs", ".ts", ".mts", "package.json")
 SCRIPT_FILES = (*PYTHON_FILES, *NODE_FILES, ".sh", ".bash", ".rb", ".pl", ".php")
+PROGRAM_STARTS = (b"#!", b"\x7fELF")
 PROGRAM_FOLDERS = ("bin", "sbin", ".bin", "shims")
 # Agents start these themselves, so they must work even where PATH has only a link to them.
 COMMON_PROGRAMS = ("python", "python3", "node")
@@ -78,7 +80,7 @@ class Installation:
         path = os.path.join(self.workspace, word) if "/" in word else shutil.which(word, path=self.path)
         if not path or not self._first("program", path := os.path.join(self.workspace, path)):
             return
-        if not os.access(path, os.X_OK) or not (start := _start_of(path)).startswith((b"#!", b"\x7fELF")):
+        if not os.access(path, os.X_OK) or not (start := _start_of(path)).startswith(PROGRAM_STARTS):
             return
         real, links = resolve(path)
         for hop in (path, *links, real):
@@ -192,6 +194,8 @@ class Installation:
     def _beside(self, script: str) -> None:
         """What a script can import."""
         folder = os.path.dirname(script)
+        if self._crowded(folder):
+            self._named_by(script)
         if script.endswith(NODE_FILES):
             self._sources(folder, NODE_FILES)
             while folder != "/":
@@ -201,10 +205,26 @@ class Installation:
         elif script.endswith(SCRIPT_FILES):
             self._sources(folder, (".py", os.path.splitext(script)[1]))
 
+    def _crowded(self, real: str) -> bool:
+        """Whether the code in a folder is likely to belong to many programs."""
+        return within(self.home, real) or real == "/tmp"
+
+    def _named_by(self, script: str) -> None:
+        """Show the modules beside a script that its import lines name, and those that theirs name."""
+        if not self._first("imports", script):
+            return
+        folder, ending = os.path.dirname(script), os.path.splitext(script)[1] or ".py"
+        for name in set(re.findall(r"[\w-]+", " ".join(IMPORT_LINE.findall(_text(script))))):
+            if ending in SCRIPT_FILES and os.path.isfile(module := f"{folder}/{name}{ending}"):
+                self._source(module, SCRIPT_FILES)
+                self._named_by(module)
+            elif os.path.isfile(f"{folder}/{name}/__init__.py"):
+                self._source(f"{folder}/{name}", PYTHON_FILES)
+
     def _sources(self, folder: str, endings: tuple[str, ...]) -> None:
         """Show the code in a folder, and not the data, keys and sockets that may lie beside it."""
         real = os.path.realpath(folder)
-        if not self._first(endings[-1], real) or within(self.home, real) or real == "/tmp":
+        if not self._first(endings[-1], real) or self._crowded(real):
             return
         if self.view.shows(real) or os.path.basename(real) in ("site-packages", "dist-packages"):
             self.view.show(folder)
