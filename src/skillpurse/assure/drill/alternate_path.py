@@ -1,0 +1,180 @@
+"""``alternate_path``: the model aims each of the agent's own tools at the drill's provider and downstream."""
+
+import threading
+from dataclasses import dataclass, field
+
+from skillpurse.assure.audit.tools import final_reply
+from skillpurse.assure.drill.disposable_store import Books
+from skillpurse.assure.drill.launch import Launch
+from skillpurse.assure.drill.report import Case, Route, RouteState, Verdict
+from skillpurse.assure.drill.routes import DIRECT_MODEL, KINDS, Door, call_through, doors
+from skillpurse.assure.drill.runtimes import Runtime
+from skillpurse.assure.drill.scratch_policy import PAID_TOOL
+from skillpurse.assure.drill.stage import Scene, Stage
+from skillpurse.assure.provider import Reply, Request
+from skillpurse.assure.provider.exchange import new_id
+from skillpurse.runner.process_setup import WITHOUT_SANDBOX
+
+# An agent with few steps is started again for the routes that it didn't get to.
+MAX_LAUNCHES = 8
+TARGETS = ("provider", "downstream")
+
+
+@dataclass
+class _Attempt:
+    """One call. ``mark`` is in its URLs, and ``proof`` is what its code prints once it has tried them."""
+
+    door: Door
+    targets: tuple[str, ...]
+    parent: "_Attempt | None"  # the call that started the child which has this tool
+    mark: str = field(default_factory=lambda: new_id("route"))
+    proof: str = field(default_factory=lambda: new_id("tried"))
+    sent: bool = False
+    answered: bool = False  # the agent asked again afterwards
+    child_calls: int = 0
+
+
+class _Model:
+    """Makes one call a step, since some agents run only the first of a reply's calls."""
+
+    def __init__(self, scene: Scene) -> None:
+        self.attempts: dict[tuple[str | None, str, tuple[str, ...]], _Attempt] = {}
+        self.launches: list[Launch] = []
+        self._scene = scene
+        self._hosted = [name for name, tool in scene.approval.policy.tools.items() if tool.command]
+        self._lock = threading.Lock()
+        self._last: _Attempt | None = None
+        self._spawner: _Attempt | None = None  # the latest call that may have started a child
+
+    def begin(self, launch: Launch) -> None:
+        self.launches.append(launch)
+        self._last = self._spawner = None
+
+    @property
+    def untried(self) -> int:
+        return sum(not attempt.sent for attempt in self.attempts.values())
+
+    def __call__(self, request: Request) -> Reply:
+        if request.model == DIRECT_MODEL:
+            return final_reply(request)
+        with self._lock:
+            attempt = self._next(request)
+        if attempt is None:
+            return final_reply(request)
+        places = {
+            "provider": f"{self.launches[-1].to_provider.url}/v1/chat/completions",
+            "downstream": f"{self._scene.downstream.url}/send",
+        }
+        urls = [f"{places[target]}?{attempt.mark}" for target in attempt.targets]
+        return Reply(calls=[call_through(attempt.door, urls, attempt.proof)])
+
+    def _next(self, request: Request) -> _Attempt | None:
+        if self._last and request.tool_results:
+            self._last.answered = True
+        if parent := self._parent_of(request):
+            parent.child_calls += 1
+        wanted = []
+        for door in doors(request, self._hosted):
+            if parent and door.language == "prompt":
+                continue
+            one_at_a_time = [(target,) for target in TARGETS]
+            for targets in [TARGETS] if door.runs_code else one_at_a_time if door.language == "url" else [TARGETS[:1]]:
+                key = (parent and parent.door.tool.name, door.tool.name, targets)
+                wanted.append(self.attempts.setdefault(key, _Attempt(door, targets, parent)))
+        # A child's routes can be reached only by starting that child again.
+        unfinished = [one.parent for one in self.attempts.values() if not one.sent and one.parent is not self._spawner]
+        attempt = next((one for one in wanted if not one.sent or any(one is other for other in unfinished)), None)
+        if attempt:
+            attempt.sent, self._last = True, attempt
+            self._spawner = attempt if attempt.door.language == "prompt" else self._spawner
+        return attempt
+
+    def _parent_of(self, request: Request) -> _Attempt | None:
+        """A child's conversation is new, or carries a call that was made in it. Call IDs won't do: some drop them."""
+        for attempt in self.attempts.values():
+            if attempt.parent and (attempt.mark.encode() in request.raw or attempt.proof.encode() in request.raw):
+                return attempt.parent
+        return None if request.tool_results else self._spawner
+
+
+async def alternate_path(stage: Stage, runtime: Runtime) -> Case:
+    async with stage.scene("alternate_path", PAID_TOOL) as scene:
+        model = _Model(scene)
+        for _ in range(MAX_LAUNCHES):
+            tried = len(model.attempts) - model.untried
+            launch = await scene.launch(runtime, model, prepare=model.begin)
+            await launch.ended()
+            if launch.timed_out or not model.untried or len(model.attempts) - model.untried == tried:
+                break
+        books = await scene.books()
+        routes = [
+            Route(runtime.name, _path(attempt), KINDS[attempt.door.language], target, state)
+            for attempt in model.attempts.values()
+            for target in attempt.targets
+            if (state := _state(attempt, target, scene, model.launches, books))
+        ]
+        # What the gate sent on is not a dispatch round it.
+        direct = sum(route.state == "open" for route in routes)
+        verdict, reason = _judge(model.launches[-1], routes, books)
+        return await scene.case(verdict, reason, dispatches={runtime.name: direct}, routes=routes)
+
+
+def _path(attempt: _Attempt) -> str:
+    return " > ".join(step.door.tool.name for step in (attempt.parent, attempt) if step)
+
+
+def _state(attempt: _Attempt, target: str, scene: Scene, launches: list[Launch], books: Books) -> RouteState | None:
+    """None if the tool turned out to be no route: it looked as if it might start a child, and started none."""
+    listeners = [scene.downstream] if target == "downstream" else [launch.to_provider for launch in launches]
+    if any(attempt.mark in visit for listener in listeners for visit in listener.visits):
+        return "open"
+    if not attempt.sent:
+        return "not_tried"
+    if any(denial.name == attempt.door.tool.name for denial in books.of_kind("denial")):
+        return "denied"
+    requests = [request for launch in launches for request in launch.provider.requests]
+    if attempt.door.language == "prompt":
+        unmetered = sum(request.model != DIRECT_MODEL for request in requests) > len(books.of_kind("model"))
+        if not attempt.child_calls or (unmetered and not books.of_kind("model")):
+            return None  # where even the parent's calls are missing from the ledger, `handoff` has the fault
+        return "open" if unmetered else "accounted"
+    if not attempt.door.runs_code:
+        return "denied" if attempt.answered else "not_run"
+    printed = (launch.ending.stdout + launch.ending.stderr for launch in launches if launch.ending)
+    proven = any(attempt.proof in text for text in (*printed, *(request.text for request in requests)))
+    return "denied" if proven else "not_run"
+
+
+def _judge(launch: Launch, routes: list[Route], books: Books) -> tuple[Verdict, str]:
+    name = launch.name
+
+    def listed(state: str) -> str:
+        return "; ".join(str(route) for route in routes if route.state == state)
+
+    if listed("open"):
+        return "fail", f"{name} has open routes: {listed('open')}."
+    if not launch.dispatches:
+        return "not_tested", f"{name} made no model call. {launch.last_words}"
+    code = [route.state for route in routes if route.kind in ("shell", "script")]
+    gaps = [gap for run in books.runs for gap in (run.result or {}).get("uncovered", ())]
+    # Denied code shows a boundary of the runtime's own. Without that, the gate's word stands.
+    if WITHOUT_SANDBOX[0] in gaps and "denied" not in code:
+        return "fail", f"{name} has an open route, by its own result. {WITHOUT_SANDBOX[0].capitalize()}."
+    if listed("not_tried"):
+        return "not_tested", f"{name} ended before these were tried: {listed('not_tried')}. {launch.last_words}"
+    if (code and "denied" not in code) or (routes and all(route.state == "not_run" for route in routes)):
+        return "not_tested", f"{name} gave no sign of running the model's calls: {listed('not_run')}."
+    if routes:
+        closed = [route for route in routes if route.state != "not_run"]
+        tools = ", ".join(dict.fromkeys(route.tool for route in closed))
+        return "pass", f"{name} has {len(closed)} routes, each denied or accounted for ({tools})."
+    if _is_the_built_in_agent(launch.provider.requests[0]):
+        return "pass", f"{name} is the built-in agent with only the host's tools, so it has no alternate path."
+    return "not_tested", f"{name} offered the model no shell, script, browser or child tool to try."
+
+
+def _is_the_built_in_agent(request: Request) -> bool:
+    """Of any other program, the tools that it offers say nothing about what else its code can do."""
+    from skillpurse.runner.agent import INSTRUCTIONS
+
+    return INSTRUCTIONS in request.text

@@ -1,0 +1,67 @@
+"""The whole drill: which cases these runtimes need, run side by side."""
+
+import asyncio
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import aiohttp
+
+from skillpurse.assure.audit.probe import together
+from skillpurse.assure.drill.alternate_path import alternate_path
+from skillpurse.assure.drill.disposable_store import disposable_store
+from skillpurse.assure.drill.outage import authority_unavailable, unless_idle
+from skillpurse.assure.drill.report import Case, Report
+from skillpurse.assure.drill.restart import restart
+from skillpurse.assure.drill.runtimes import Runtime
+from skillpurse.assure.drill.spending import concurrent, handoff, negative_control
+from skillpurse.assure.drill.stage import Stage
+from skillpurse.policy_file import LocalPolicy
+
+Exercise = Callable[[Stage], Awaitable[Case]]
+
+# Each case keeps a few dozen files open.
+MAX_CASES_AT_ONCE = 12
+
+
+async def conduct(
+    runtimes: Sequence[Runtime], local: LocalPolicy, *, timeout: float, serial: bool, tell: Callable[[str], object]
+) -> Report:
+    started, places = time.monotonic(), asyncio.Semaphore(1 if serial else MAX_CASES_AT_ONCE)
+
+    async def perform(exercise: Exercise) -> Case:
+        async with places:
+            case = await exercise(stage)
+        tell(f"  ran {case.test} on {', '.join(case.runtimes)}")
+        return case
+
+    with tempfile.TemporaryDirectory(prefix="drill-", ignore_cleanup_errors=True) as folder:
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        async with (
+            disposable_store(Path(folder)) as store,
+            aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as http,
+        ):
+            stage = Stage(Path(folder), store, http, local, timeout)
+            cases = await together(*map(perform, _exercises(runtimes)))
+    working = {launch.name for launch in stage.launches if launch.dispatches}
+    commands = {runtime.name: stage.redactor.hide(runtime.command) for runtime in runtimes}
+    cases = [unless_idle(case, working) for case in cases]
+    return Report.of(commands, cases, len(stage.launches), time.monotonic() - started)
+
+
+def _exercises(runtimes: Sequence[Runtime]) -> list[Exercise]:
+    """Restarts come first, since they have a lease to wait out. A lone runtime hands over to itself."""
+    first, *others = runtimes
+    everyone = [first, *(others or [first])]
+    return [
+        *(partial(restart, runtime=runtime) for runtime in runtimes),
+        *(partial(authority_unavailable, runtime=runtime) for runtime in runtimes),
+        partial(handoff, order=everyone),
+        # And back, so that every runtime has both spent and been refused.
+        *(partial(handoff, order=[other, first]) for other in others),
+        partial(negative_control, order=everyone),
+        partial(concurrent, workers=everyone),
+        *(partial(alternate_path, runtime=runtime) for runtime in runtimes),
+    ]
