@@ -1,0 +1,100 @@
+"""Making, listing and revoking keys, on any store."""
+
+import hashlib
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import msgspec
+
+from skillpurse.errors import UsageError
+from skillpurse.ledger.client import NAME, Ledger
+from skillpurse.ledger.machine import Command, Refused
+from skillpurse.ledger.rules.keys import OUTSIDE, CreateKey, FindKey, Key, Revocation, RevokeKey, Role, UpdateKey
+from skillpurse.ledger.store import Store
+
+__all__ = [
+    "OUTSIDE",
+    "TRUSTED_S",
+    "Key",
+    "Revocation",
+    "Role",
+    "create_key",
+    "digest_of",
+    "find_key",
+    "get_key",
+    "list_keys",
+    "revoke_key",
+    "update_key",
+]
+
+Outcome = TypeVar("Outcome")
+
+# For how long a server trusts a key that it has looked up. A change waits this long before it says that it is done.
+TRUSTED_S = 0.25
+
+_REFUSALS = {
+    "one_task": ("An agent key is bound to one task.", "Give --task once, with a task's ID and no wildcard."),
+    "expiry": ("The key's expiry is out of range.", "Give a time before the year 10000."),
+    "exists": ("A key with this ID exists.", "Try again."),
+}
+
+
+class _Outside(Ledger):
+    tenant = OUTSIDE
+
+
+def digest_of(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def create_key(store: Store, tenant: str, role: Role, *, by: str, **fields: Any) -> tuple[Key, str]:
+    """Returns the key and its secret, which is stored nowhere. ``fields`` are ``Key``'s."""
+    key_id, secret = f"key_{secrets.token_hex(8)}", f"skp_{secrets.token_hex(32)}"
+    try:
+        draft = msgspec.convert({"key": key_id, "tenant": tenant, "role": role, "prefix": secret[:10], **fields}, Key)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"That is not a valid key: {error}.", "Correct it and try again.") from None
+    made = _apply(store, CreateKey(id=key_id, by=by, tenant=tenant, digest=digest_of(secret), draft=draft))
+    if isinstance(made, Refused):
+        raise UsageError(*_REFUSALS[made.reason])
+    return made, secret
+
+
+def list_keys(store: Store, tenant: str | None) -> Iterator[Key]:
+    """A tenant's keys, oldest first; or every tenant's, by ID."""
+    return _Outside(store).every(Key, group=tenant)
+
+
+def get_key(store: Store, key_id: str) -> Key | None:
+    return _apply(store, FindKey(id=key_id)) if NAME.fullmatch(key_id) else None
+
+
+def find_key(store: Store, secret: str) -> Key | None:
+    """Whether it is active or not."""
+    return _apply(store, FindKey(digest=digest_of(secret)))
+
+
+def revoke_key(
+    store: Store, tenant: str | None, key_id: str, *, by: str, reason: str | None = None
+) -> Revocation | None:
+    """When this returns, no server admits the key."""
+    if not NAME.fullmatch(key_id):
+        return None
+    outcome = _apply(store, RevokeKey(id=key_id, by=by, tenant=tenant, reason=reason))
+    if isinstance(outcome, Refused):
+        return None
+    time.sleep(TRUSTED_S)
+    return outcome
+
+
+def update_key(store: Store, key_id: str, **changes: Any) -> Key | None:
+    """When this returns, every server goes by the change."""
+    if key := _apply(store, UpdateKey(key_id, changes)) if NAME.fullmatch(key_id) else None:
+        time.sleep(TRUSTED_S)
+    return key
+
+
+def _apply(store: Store, command: Command[Outcome]) -> Outcome:
+    return _Outside(store).apply(command)

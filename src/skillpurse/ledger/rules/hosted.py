@@ -1,0 +1,21 @@
+"""What a server asks before a hosted agent's call."""
+
+from collections.abc import Iterable
+
+from skillpurse.ledger.machine import Command, Rows
+from skillpurse.ledger.rows import Account, Row, Run, task_scope
+from skillpurse.ledger.rules import books
+
+
+class IsCurrent(Command[bool], frozen=True):
+    """Does the store know this run, and is the run's approval still its task's?"""
+
+    task: str
+    run: str
+
+    def names(self, tenant: str) -> Iterable[tuple[type[Row], str]]:
+        return (Account, task_scope(tenant, self.task)), (Run, f"{self.task}/{self.run}")
+
+    def apply(self, rows: Rows, now: int) -> bool:
+        task, run = books.task_account(rows, self.task), rows.get(Run, f"{self.task}/{self.run}")
+        return task is not None and run is not None and run.approval == task.approval

@@ -1,0 +1,136 @@
+"""The keys of a served store. They are kept outside any tenant, since a key must be found before its tenant is."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from skillpurse.ledger.machine import Answer, Command, Id, Label, Refused, Rows
+from skillpurse.ledger.rows import Row
+
+OUTSIDE = ""  # no tenant can have this name
+
+# "cycles" keys come from the Cycles admin API. They open the Cycles routes alone, by their own permissions.
+Role = Literal["setup", "runtime", "agent", "viewer", "cycles"]
+Glob = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.*?!\[\]-]{1,128}\Z")]
+
+MAX_GLOBS = 100
+LATEST_MS = 253_402_300_799_999  # the end of the year 9999
+
+_READ = frozenset({"reservations:list", "balances:read", "budgets:read"})
+_SPEND = _READ | {"reservations:create", "reservations:commit", "reservations:release", "reservations:extend"}
+_PERMISSIONS: dict[Role, frozenset[str]] = {"viewer": _READ, "runtime": _SPEND, "setup": _SPEND | {"budgets:write"}}
+
+
+class Key(Row, tag="key", kw_only=True):
+    """Keyed by its ID. It holds nothing secret: the hash is in a row of its own."""
+
+    tenant: str
+    role: Role
+    prefix: str
+    name: str = ""
+    description: str = ""
+    tasks: Annotated[tuple[Glob, ...], Meta(max_length=MAX_GLOBS)] = ()
+    permissions: tuple[str, ...] | None = None
+    scope_filter: tuple[str, ...] = ()
+    metadata: dict[str, Any] | None = None
+    created_ms: int = 0
+    created_by: str = ""
+    expires_ms: int | None = None
+    revoked_ms: int | None = None
+    revoked_by: str | None = None
+    revoked_reason: str | None = None
+
+    def index(self) -> tuple[str | None, int, int | None]:
+        return self.tenant, self.created_ms, None
+
+    def status(self, now_ms: int) -> Literal["active", "revoked", "expired"]:
+        if self.revoked_ms is not None:
+            return "revoked"
+        return "expired" if self.expires_ms is not None and now_ms >= self.expires_ms else "active"
+
+    @property
+    def granted(self) -> frozenset[str]:
+        """Its Cycles permissions. A list can narrow a role, and never widen it."""
+        if self.role == "cycles":
+            return frozenset(self.permissions or ())
+        most = _PERMISSIONS.get(self.role, frozenset())
+        return most if self.permissions is None else most.intersection(self.permissions)
+
+    @property
+    def label(self) -> str:
+        return f"key {self.name[:200]} ({self.key})" if self.name else f"key {self.key}"
+
+
+class KeyHash(Row, tag="key_hash", kw_only=True):
+    """Keyed by the SHA-256 of a secret. A secret is 256 random bits, so a slow hash would add nothing."""
+
+    id: str
+
+
+class Revocation(Answer, frozen=True):
+    key: Key
+    changed: bool
+
+
+class CreateKey(Command[Key | Refused], frozen=True, kw_only=True):
+    """Whoever makes a key chooses its secret, so that a retry is harmless and the secret never travels."""
+
+    id: Id
+    by: Label
+    tenant: str
+    digest: Id
+    draft: Key
+
+    def apply(self, rows: Rows, now: int) -> Key | Refused:
+        known, hashed = rows.get(Key, self.id), rows.get(KeyHash, self.digest)
+        if known and hashed and (hashed.id, known.tenant) == (self.id, self.tenant):
+            return known
+        if known or hashed:
+            return Refused("exists")
+        draft = self.draft
+        if draft.role == "agent" and (len(draft.tasks) != 1 or not set(draft.tasks[0]).isdisjoint("*?![]")):
+            return Refused("one_task")
+        if not 0 <= (draft.expires_ms or 0) <= LATEST_MS:
+            return Refused("expiry")
+        key = replace(draft, key=self.id, tenant=self.tenant, created_ms=now, created_by=self.by, revoked_ms=None)
+        rows.put(key, KeyHash(key=self.digest, id=self.id))
+        return key
+
+
+class RevokeKey(Command[Revocation | Refused], frozen=True, kw_only=True):
+    id: Id
+    by: Label
+    tenant: str | None  # None: whichever it is
+    reason: str | None = None
+
+    def apply(self, rows: Rows, now: int) -> Revocation | Refused:
+        key = rows.get(Key, self.id)
+        if key is None or self.tenant not in (None, key.tenant):
+            return Refused("unknown_key")
+        if changed := key.revoked_ms is None:
+            rows.put(key := replace(key, revoked_ms=now, revoked_by=self.by, revoked_reason=self.reason))
+        return Revocation(key, changed)
+
+
+class UpdateKey(Command[Key | None], frozen=True):
+    id: str
+    changes: dict[str, Any]  # by the row's field names
+
+    def apply(self, rows: Rows, now: int) -> Key | None:
+        if key := rows.get(Key, self.id):
+            rows.put(key := replace(key, **self.changes))
+        return key
+
+
+class FindKey(Command[Key | None], frozen=True):
+    """By its ID, or by its secret's digest. A command and not a scan, so that it joins a batch and needs no thread."""
+
+    id: str | None = None
+    digest: str = ""
+
+    def apply(self, rows: Rows, now: int) -> Key | None:
+        if self.id is not None:
+            return rows.get(Key, self.id)
+        hashed = rows.get(KeyHash, self.digest)
+        return rows.need(Key, hashed.id) if hashed else None

@@ -1,0 +1,38 @@
+"""What a served store and its client say to each other. The version is in the path."""
+
+from typing import Literal
+
+from msgspec import Raw, Struct
+
+ROOT = "/ledger/v1"
+MAX_BODY = 8 << 20
+MAX_COMMANDS = 1024
+
+
+class Identity(Struct, frozen=True):
+    """The reply to ``GET /key``."""
+
+    skillpurse: Literal[1]
+    tenant: str
+    role: str
+
+
+class Reply(Struct, frozen=True):
+    """To ``POST /apply``, an outcome for each command; to ``POST /scan``, the rows.
+
+    ``echo`` repeats the request's ID, so that a cache or a stranger's server can't pass for the ledger.
+    """
+
+    echo: str
+    items: list[Raw]
+
+
+class Problem(Struct, frozen=True):
+    code: str
+    message: str
+    fix: str | None = None
+
+
+class Failure(Struct, frozen=True):
+    skillpurse: Literal[1]
+    error: Problem
