@@ -1,0 +1,122 @@
+"""What each role may ask of the served store. A command or a kind of row that is not listed here is closed."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from skillpurse.ledger.machine import Command
+from skillpurse.ledger.rows import (
+    Account,
+    Effect,
+    Note,
+    Operation,
+    Run,
+    StoredApproval,
+    Tally,
+    Target,
+    TaskName,
+    kind_of,
+)
+from skillpurse.ledger.rules.admission import Admit, Charge
+from skillpurse.ledger.rules.keys import OUTSIDE, CreateKey, Key, RevokeKey
+from skillpurse.ledger.rules.runs import FinishRun, OpenRun, RecordResult, Renew
+from skillpurse.ledger.rules.settlement import Decide, Reconcile, Settle
+from skillpurse.ledger.rules.tasks import Approve, CreateTask, Fund, Inspect, InspectTenant, LimitTenant, SetState
+from skillpurse.ledger.store import MAX_SCAN, Scan, Store
+from skillpurse.ledger.transaction import decoder
+from skillpurse.server.auth import Principal
+from skillpurse.server.http import Rejected
+
+_SETUP = ("setup",)
+_RUNTIME = ("runtime", *_SETUP)
+_VIEWER = ("viewer", *_RUNTIME)
+
+# Each command, with the roles that may send it, and what it does in a refusal's words.
+COMMANDS: dict[type[Command[Any]], tuple[tuple[str, ...], str]] = {
+    Inspect: (_VIEWER, "read a task"),
+    InspectTenant: (_VIEWER, "read the tenant's limit"),
+    OpenRun: (_RUNTIME, "start a run"),
+    Renew: (_RUNTIME, "keep a run alive"),
+    Admit: (_RUNTIME, "hold for a call"),
+    Charge: (_RUNTIME, "charge an action"),
+    Settle: (_RUNTIME, "settle a call"),
+    Reconcile: (_RUNTIME, "reconcile an operation"),
+    FinishRun: (_RUNTIME, "end a run"),
+    RecordResult: (_RUNTIME, "record a result"),
+    CreateTask: (_SETUP, "create a task"),
+    Approve: (_SETUP, "approve a task"),
+    Fund: (_SETUP, "fund a task"),
+    SetState: (_SETUP, "pause, resume or close a task"),
+    Decide: (_SETUP, "reconcile by hand"),
+    LimitTenant: (_SETUP, "set the tenant's limit"),
+    CreateKey: (_SETUP, "make a key"),
+    RevokeKey: (_SETUP, "revoke a key"),
+}
+
+_LISTS_OF_TASKS: dict[str, type[Account | TaskName]] = {kind_of(kind): kind for kind in (Account, TaskName)}
+_WITHIN_A_TASK = {kind_of(kind) for kind in (StoredApproval, Run, Operation, Effect, Target, Note, Tally)}
+
+_OWN_ROUTES = {"agent": "An agent key may call models", "cycles": "A Cycles API key opens the Cycles routes"}
+
+
+def check_reader(who: Principal) -> None:
+    if who.role not in _VIEWER:
+        raise _denied(f"{_OWN_ROUTES[who.role]}, and nothing else.", _VIEWER)
+
+
+def check_whole_tenant(who: Principal, doing: str) -> None:
+    _check(who, _SETUP, doing, None)
+
+
+def vetted(who: Principal, command: Command[Any]) -> tuple[str, Command[Any]]:
+    """The command as the store gets it, with its tenant. The key decides where it applies and who is named for it."""
+    roles, doing = COMMANDS[type(command)]
+    if not isinstance(command, InspectTenant):
+        _check(who, roles, doing, getattr(command, "task", None))
+    if hasattr(command, "by"):
+        command = replace(command, by=who.label)
+    if isinstance(command, CreateKey) and command.draft.role == "cycles":
+        raise Rejected(403, "denied", "Only the admin key may make a Cycles API key.")
+    if isinstance(command, CreateKey | RevokeKey):
+        return OUTSIDE, replace(command, tenant=who.tenant)
+    return who.tenant, command
+
+
+def visible_rows(store: Store, who: Principal, scan: Scan) -> list[str]:
+    if scan.kind == kind_of(Key):
+        check_whole_tenant(who, "list keys")
+        return store.scan(OUTSIDE, replace(scan, group=who.tenant))
+    if scan.kind in _LISTS_OF_TASKS:
+        return _own_tasks(store, who, scan) if who.tasks else store.scan(who.tenant, scan)
+    if scan.kind not in _WITHIN_A_TASK:
+        raise Rejected(403, "denied", "The served store shows no rows of this kind.")
+    task, slash, _ = (scan.key or scan.prefix).partition("/")
+    _check(who, _VIEWER, "read other tasks' rows", (task if slash else scan.group) or None)
+    return store.scan(who.tenant, scan)
+
+
+def _own_tasks(store: Store, who: Principal, scan: Scan) -> list[str]:
+    """It reads on until the page is full, since a client takes a short page for the last."""
+    decode, found = decoder(_LISTS_OF_TASKS[scan.kind]), list[str]()
+    reading = replace(scan, limit=MAX_SCAN)
+    while len(found) < scan.limit:
+        page = [(decode(body), body) for body in store.scan(who.tenant, reading)]
+        found += [body for row, body in page if row.task is not None and who.covers(row.task)]
+        if len(page) < MAX_SCAN:
+            break
+        reading = replace(reading, after=(page[-1][0].index()[1], page[-1][0].key))
+    return found[: scan.limit]
+
+
+def _check(who: Principal, roles: tuple[str, ...], doing: str, task: str | None) -> None:
+    """With no ``task``, it concerns the whole tenant."""
+    if who.role not in roles:
+        raise _denied(f"A {who.role} key may not {doing}.", roles)
+    if who.tasks and not (task and who.covers(task)):
+        barred = f"use task {task[:128]}" if task else doing
+        message = f"This key is bound to {', '.join(who.tasks)}, so it may not {barred}."
+        raise Rejected(403, "denied", message, "Set SKILLPURSE_KEY to a key that may.")
+
+
+def _denied(message: str, roles: tuple[str, ...]) -> Rejected:
+    return Rejected(403, "denied", message, f"Set SKILLPURSE_KEY to a {' or '.join(roles)} key.")

@@ -1,0 +1,100 @@
+"""The model gateway for ``agent`` keys. Each key gets an implicit run, under its task's current approval."""
+
+import asyncio
+import contextlib
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from skillpurse.errors import Denied, SkillpurseError, UsageError
+from skillpurse.gate.approval import load_approval
+from skillpurse.gate.gate import Gate
+from skillpurse.gate.live_run import LiveRun
+from skillpurse.gate.tasks import inspect_task
+from skillpurse.gateway.app import Caller, Gateway
+from skillpurse.gateway.client import Client
+from skillpurse.gateway.refusals import Refusal
+from skillpurse.gateway.upstreams import Upstreams
+from skillpurse.ledger.rules.hosted import IsCurrent
+from skillpurse.server.auth import Principal
+from skillpurse.server.http import Receive, Rejected, Scope, Send
+from skillpurse.server.site import Site
+
+# A new approval applies to the calls that start this long after it. Pausing and funding apply at once.
+CHECK_EVERY_S = 0.05
+MAX_AGENTS = 256
+
+_request: ContextVar[tuple[Scope, Receive, Send]] = ContextVar("request")
+
+
+@dataclass(slots=True)
+class _Agent:
+    caller: Caller
+    checked_at: float
+
+
+class Agents:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        # Never an approval's providers: whoever approves could then have the server's keys sent anywhere.
+        self._upstreams = Upstreams(site.settings.providers, site.settings.env)
+        self._gateway = Gateway(self._resolve)
+        self._agents: dict[str, _Agent] = {}  # by key ID, the longest unused first
+        self._opening: dict[str, asyncio.Future[Caller]] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        _request.set((scope, receive, send))
+        await self._gateway(scope, receive, send)
+
+    async def close(self) -> None:
+        """Charge the calls that are still in flight their holds. What the store can't take stays in the spool."""
+        await self._gateway.close(0)
+        with contextlib.suppress(SkillpurseError):
+            for agent in list(self._agents.values()):
+                if (spool := agent.caller.gate.run.spool).waiting:
+                    await asyncio.to_thread(spool.send)
+
+    async def _resolve(self, token: str) -> Caller | None:
+        request = _request.get()
+        try:
+            who = await self._site.auth.identify(token, request[0])
+        except Rejected as rejected:
+            if token != Client(*request, patience=0).tokens()[-1]:
+                return None
+            if rejected.status == 429:
+                raise Refusal(429, rejected.code, "Too many wrong keys came from this address.") from None
+            raise Refusal(401, "invalid_token", rejected.message) from None
+        if who.role != "agent":
+            raise Denied(f"A {who.role} key may not call models.", "Use a key from: skillpurse key create --role agent")
+        if (agent := self._agents.get(who.id)) is not None:
+            if (now := time.monotonic()) < agent.checked_at + CHECK_EVERY_S:
+                return agent.caller
+            run = agent.caller.gate.run
+            if await run.ledger.submit(IsCurrent(run.task, run.id)):
+                agent.checked_at = now
+                self._agents[who.id] = self._agents.pop(who.id, agent)
+                return agent.caller
+            if self._agents.get(who.id, agent) is not agent:
+                return self._agents[who.id].caller
+        if (opening := self._opening.get(who.id)) is None:
+            opening = self._opening[who.id] = asyncio.ensure_future(self._open(who))
+            opening.add_done_callback(lambda _: self._opening.pop(who.id))
+        return await asyncio.shield(opening)
+
+    async def _open(self, who: Principal) -> Caller:
+        """A run that this one replaces needs no ending: its calls settle, and then its lease lapses."""
+        ledger, [task], asked_at = self._site.ledger(who.tenant), who.tasks, time.monotonic()
+        try:
+            account = (await asyncio.to_thread(inspect_task, ledger, task)).task
+            approval = await asyncio.to_thread(load_approval, ledger, account)
+        except UsageError:
+            # Not in the error's own words, which name the store and may suggest another task.
+            message = "This key's task does not exist or has no approval, so skillpurse admits no calls."
+            raise Refusal(403, "denied", message) from None
+        run = LiveRun(ledger, task, f"agent:{who.name or who.id}", implicit=True)
+        await run.open(account.approval)
+        caller = Caller(Gate(run, approval.policy), self._upstreams, tools=False)
+        self._agents[who.id] = _Agent(caller, asked_at)
+        if len(self._agents) > MAX_AGENTS:
+            del self._agents[next(iter(self._agents))]
+        return caller

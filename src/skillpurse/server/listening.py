@@ -1,0 +1,121 @@
+"""The socket, TLS and the HTTP server beneath the app."""
+
+import asyncio
+import errno
+import os
+import socket
+import ssl
+from typing import Any, NoReturn
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from skillpurse.errors import UsageError
+from skillpurse.runner.listener import KEEP_ALIVE_S
+from skillpurse.server.http import ASGIApp
+from skillpurse.server.site import Settings
+
+MAX_HEAD = 64 << 10
+HEAD_PATIENCE_S = 30
+
+
+class _Bounded(HttpToolsProtocol):
+    """uvicorn's fast parser would take a request's head of any size, and wait for it for ever."""
+
+    _head_bytes = 0
+    _head_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._head_timer = self.loop.call_later(HEAD_PATIENCE_S, transport.close)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_waiting()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        # In slices, so that a head is measured before it is complete.
+        for start in range(0, len(data), MAX_HEAD):
+            if not self.transport.is_closing():
+                self._feed(data[start : start + MAX_HEAD])
+
+    def _feed(self, data: bytes) -> None:
+        super().data_received(data)
+        if self.cycle is not None and self.cycle.scope is self.scope:
+            if self._head_timer is not None:
+                self._stop_waiting()
+            return
+        self._head_bytes += len(data)
+        if self._head_bytes >= MAX_HEAD and not self.transport.is_closing():
+            self.send_400_response(f"The request's line and headers are larger than {MAX_HEAD >> 10} KiB.")
+        elif self._head_timer is None:
+            self._head_timer = self.loop.call_later(HEAD_PATIENCE_S, self.transport.close)
+
+    def _stop_waiting(self) -> None:
+        if self._head_timer is not None:
+            self._head_timer.cancel()
+        self._head_timer, self._head_bytes = None, 0
+
+
+def bind(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listening = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=host == "::")
+    except (OSError, ValueError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number) if number > 0 else "no such address"
+        port_is_wrong = number in (errno.EADDRINUSE, errno.EACCES)
+        fix = "Choose another --port." if port_is_wrong else "Give --host an address of this machine, or 0.0.0.0."
+        raise UsageError(f"The server can't listen on {host}, port {port}: {reason}.", fix) from None
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listening
+
+
+def tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if settings.tls_cert is None:
+        return None
+
+    def no_password() -> NoReturn:
+        raise UsageError("The TLS key is encrypted.", "Give --tls-key a copy without a passphrase.")
+
+    for path in filter(None, (settings.tls_cert, settings.tls_key)):
+        if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+            raise UsageError(f"{path} can't be read.", "Give --tls-cert and --tls-key the paths of PEM files.")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, no_password)
+    except ssl.SSLError:
+        raise UsageError(
+            f"{settings.tls_cert} and {settings.tls_key or 'the key in it'} are not a certificate and its key.",
+            "Give --tls-cert the certificate chain and --tls-key its private key, both as PEM.",
+        ) from None
+    return context
+
+
+async def listen(
+    app: ASGIApp, listening: socket.socket, tls: ssl.SSLContext | None, settings: Settings
+) -> uvicorn.Server:
+    """uvicorn's own ``serve`` takes over signals and logging, so this starts only its listener."""
+    protocol: Any = _Bounded
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        http=protocol,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=bool(settings.trusted_proxies),
+        forwarded_allow_ips=list(settings.trusted_proxies),
+        server_header=False,
+        date_header=False,
+        timeout_keep_alive=KEEP_ALIVE_S,
+    )
+    config.load()
+    config.ssl = tls
+    server = uvicorn.Server(config)
+    server.lifespan = config.lifespan_class(config)
+    await server.startup([listening])
+    return server
