@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import Home
 from tests.support.desk import desk, model  # noqa: F401 - fixtures
+from tests.support.stores import any_store, postgres, postgres_url, served  # noqa: F401 - fixtures
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
