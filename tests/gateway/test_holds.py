@@ -47,10 +47,7 @@ def test_no_alphabet_has_more_tokens_than_are_held(gated, provider, text):
 def test_a_growing_conversation_uses_nine_tenths_of_its_budget(gated, provider, dialect, counts):
     provider.script = lambda _: Reply("An answer. " * 40)
     gate = gated(provider, FLAT)
-    if not counts:
-        paths = {"/responses/input_tokens", "/v1/messages/count_tokens", "/v1beta/models/m:countTokens"}
-        for api in ("openai", "anthropic", "google"):
-            gate.caller.upstreams.choose(api, "m").cannot_count |= paths
+    provider.counting = counts
     turns = ["Begin."]
     while gate.call(dialect, turns, system="Follow the rules of the house. " * 1300).status_code == 200:
         turns += ["An answer. " * 40, "And what then? " * 10]

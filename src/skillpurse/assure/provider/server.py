@@ -55,9 +55,13 @@ class ScriptedProvider:
 
     ``requests`` lists the model requests in order of arrival, without those that count tokens or list models.
     ``script`` may be replaced at any time. A plain function gets a thread for each request, so it may block.
+    Without ``counting`` it has no routes that count tokens, like most local servers.
     """
 
-    def __init__(self, script: Script | None = None, *, socket: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self, script: Script | None = None, *, socket: str | os.PathLike[str] | None = None, counting: bool = True
+    ) -> None:
+        self.counting = counting
         self.script: Script = script or _done
         self.socket = socket
         self.requests: list[Request] = []
@@ -103,7 +107,7 @@ class ScriptedProvider:
             return web.Response(status=400)
         route = next((route for route in _ROUTES if http.path.endswith(route[0])), None)
         if route is None or http.method != "POST":
-            return _aside(http, raw)
+            return _aside(http, raw, self.counting)
         _, name, dialect = route
         try:
             body = json.loads(raw)
@@ -181,16 +185,16 @@ def _frame(name: str | None, data: Json | str) -> bytes:
     return f"{head}data: {data if isinstance(data, str) else json.dumps(data)}\n\n".encode()
 
 
-def _aside(http: web.Request, raw: bytes) -> web.Response:
+def _aside(http: web.Request, raw: bytes, counting: bool) -> web.Response:
     """The routes that are not model calls."""
     path, tokens = http.path.rstrip("/"), estimate_tokens(len(raw))
     if http.headers.get("Upgrade"):
         return web.json_response(chat.error(426, "Use HTTP requests, not a WebSocket."), status=426)
-    if path.endswith("/messages/count_tokens"):
+    if counting and path.endswith("/messages/count_tokens"):
         return web.json_response({"input_tokens": tokens})
-    if path.endswith("/responses/input_tokens"):
+    if counting and path.endswith("/responses/input_tokens"):
         return web.json_response({"object": "response.input_tokens", "input_tokens": tokens})
-    if path.endswith(":countTokens"):
+    if counting and path.endswith(":countTokens"):
         return web.json_response({"totalTokens": tokens})
     if http.method == "GET" and path.endswith("/models"):
         model = _model("scripted", http)
