@@ -4,6 +4,7 @@ import sys
 from argparse import ArgumentTypeError, Namespace
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from skillpurse.cli.command import command, flag, option
 from skillpurse.cli.output import print_json, say, table, tell
@@ -20,6 +21,8 @@ from skillpurse.text import decode, printable, shorten
 MAX_TASK_BYTES = 4 << 20
 _TABLE_ROWS = 20  # of `select`, besides every skill that was tried
 _NEEDS_A_WORD = ("invalid", "digest_mismatch", "shadowed")
+
+HTML = option("--html", type=Path, metavar="FILE", help="also write one page on which to try every setting")
 
 
 def token_count(text: str) -> int:
@@ -85,6 +88,7 @@ def check(args: Namespace) -> int:
     option("--load", choices=LOADS, default="trusted", help="what if every skill loaded, or any publisher's match"),
     flag("--no-pins", "what if pins were not checked"),
     flag("--verbose", "print every skill, warning and flagged line"),
+    HTML,
 )
 def select(args: Namespace) -> int:
     """Show which skills a run would load for a task, and why the others would not. Nothing runs."""
@@ -93,7 +97,13 @@ def select(args: Namespace) -> int:
     catalog = local_catalog(local)
     budget = local.policy.skills.context_tokens if args.context_tokens is None else args.context_tokens
     ranked = Ranked(catalog, text)
-    chosen = selection.select(ranked, Choice(budget, args.load, not args.no_pins))
+    choice = Choice(budget, args.load, not args.no_pins)
+    chosen = selection.select(ranked, choice)
+    if args.html:
+        from skillpurse.server.console.loader import selection_page, write_page
+
+        write_page(args.html, selection_page(ranked, choice))
+        tell(f"Wrote {args.html}. It opens in a browser, with no server.")
     if args.json:
         print_json(selection.report(ranked, chosen))
     else:

@@ -77,8 +77,9 @@ def approve_task(ledger: Ledger, task: str, digest: str, document: str, by: str)
     return _change(ledger, Approve(task=check_task_id(task), id=new_id(), by=by, digest=digest, document=document))
 
 
-def fund_task(ledger: Ledger, task: str, ceilings: Ceilings, by: str) -> bool:
-    return _change(ledger, Fund(task=check_task_id(task), id=new_id(), by=by, ceilings=ceilings))
+def fund_task(ledger: Ledger, task: str, ceilings: Ceilings, by: str, change: str | None = None) -> bool:
+    """Funding again with the same ``change`` id adds nothing."""
+    return _change(ledger, Fund(task=check_task_id(task), id=change or new_id(), by=by, ceilings=ceilings))
 
 
 def set_task_state(ledger: Ledger, task: str, state: Literal["open", "paused", "closed"], by: str) -> bool:

@@ -1,0 +1,44 @@
+"""The console on the demo's own store."""
+
+import html
+import os
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+
+def serve_demo(store_path: Path, host: str, port: int, announce: Callable[[str], object]) -> None:
+    """Serve until Ctrl-C or SIGTERM. Call it on the main thread."""
+    from skillpurse.server import Settings, running
+
+    stop = threading.Event()
+    before = {number: signal.signal(number, lambda *_: stop.set()) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        # With no environment, it has none of the user's own provider keys, tenant or admin key.
+        with running(Settings(store=str(store_path), host=host, port=port, env={})) as server:
+            announce(f"\nOpen the console with this one-time link:\n  {server.console_link}")
+            announce(
+                "For another browser, make a key:\n"
+                f"  SKILLPURSE_STORE={shlex.quote(str(store_path))} skillpurse key create --role setup\n"
+                "Ctrl-C stops the console, and removes the demo's store."
+            )
+            if server.console_link and sys.stdout.isatty():
+                _open_browser(server.console_link, store_path.with_name("console.html"))
+            stop.wait()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _open_browser(link: str, doorway: Path) -> None:
+    """Through a private file, since a link given to the browser as an argument would show in the process list."""
+    import webbrowser
+
+    # With no display, a text browser would take over the terminal.
+    if sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
+        doorway.touch(0o600)
+        doorway.write_text(f'<!doctype html><meta http-equiv="refresh" content="0;url={html.escape(link)}">')
+        threading.Thread(target=webbrowser.open, args=[doorway.absolute().as_uri()], daemon=True).start()

@@ -1,0 +1,235 @@
+"""A real run as the player's events, each with the ceilings as they stood after it.
+
+The ledger keeps today's totals and each operation's hold and settlement. Taking off everything since the run began
+gives the totals that it started from, and putting that back in order of time is the replay.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice, takewhile
+from typing import Any, NamedTuple
+
+from skillpurse.gate.views import log_rows
+from skillpurse.ledger.client import Ledger
+from skillpurse.ledger.rows import UNITS, Account, Logged, Note, Operation, Run, Target
+from skillpurse.policy import CEILINGS
+from skillpurse.server.console.entries import KINDS, decisions_of, ending_of, entry_of
+from skillpurse.server.console.task_page import budgets_of
+from skillpurse.server.console.wording import counted, dollars, figure, percent, tone
+from skillpurse.text import printable, shorten
+
+REACH = 20_000  # entries of the log that a replay reads
+MAX_OPERATIONS = 500  # that get events of their own
+MAX_DECISIONS = 50
+
+Json = dict[str, Any]
+
+
+class Event(NamedTuple):
+    label: str
+    tone: str
+    title: str
+    detail: str = ""
+
+
+class Move(NamedTuple):
+    at_ms: int
+    seq: int
+    change: Callable[[], object] | None = None
+    event: Event | None = None
+
+
+class Books:
+    """What this run and the task's other runs have taken. A key is a ceiling, or ``@`` and a target."""
+
+    def __init__(self, task: Account) -> None:
+        self.limits = {name: budget.limit for name, budget in budgets_of(task).items()}
+        self.others: Counter[str] = Counter()
+        self.spent: Counter[str] = Counter()
+        self.held: Counter[str] = Counter()
+        self.targets: set[str] = set()  # those that this run has aimed at
+
+    def hold(self, operation: Operation, *, own: bool) -> None:
+        (self.held if own else self.others).update(_amounts(operation, settled=False))
+        if target := _target(operation):
+            (self.spent if own else self.others)[target] += 1
+            self.targets |= {target} if own else set()
+
+    def settle(self, operation: Operation, *, own: bool) -> None:
+        (self.held if own else self.others).subtract(_amounts(operation, settled=False))
+        (self.spent if own else self.others).update(_amounts(operation, settled=True))
+
+    def fund(self, note: Note, sign: int = 1) -> None:
+        for name, amount in note.detail["ceilings"].items():
+            self.limits[name] = (self.limits[name] or 0) + sign * amount
+
+    def meters(self) -> Json:
+        busiest = max(sorted(self.targets), key=lambda key: self.others[key] + self.spent[key], default="@")
+        return {name: self._meter(name, name if name in UNITS else busiest) for name in CEILINGS}
+
+    def _meter(self, name: str, key: str) -> list[str]:
+        limit, parts = self.limits[name], [max(0, taken[key]) for taken in (self.others, self.spent, self.held)]
+        reading = figure(sum(parts), name) + (", no ceiling" if limit is None else f" of {figure(limit, name)}")
+        words = zip(parts, ("by other runs", "by this run", "on hold"), strict=True)
+        notes = [printable(shorten(key[1:], 60))] * (key.startswith("@") and key != "@")
+        notes += [f"{figure(part, name)} {whose}" for part, whose in words if part]
+        whole = None if limit is None else max(limit, sum(parts))
+        return [reading, " · ".join(notes), *(percent(part, whole) for part in parts)]
+
+
+def replay_page(ledger: Ledger, task: Account, run: Run) -> Json:
+    in_reach = task.seq - run.seq <= REACH
+    newest_first = log_rows(ledger, run.task, descending=True, after=((task.seq if in_reach else run.last_seq) + 1, ""))
+    rows = list(islice(takewhile(lambda row: row.seq >= run.seq, newest_first), REACH + 1))[::-1]
+    if not in_reach:
+        rows = [row for row in rows if isinstance(row, Operation) and row.run == run.id]
+    own = [row for row in rows if isinstance(row, Operation) and row.run == run.id]
+    told = {operation.id for operation in own[-MAX_OPERATIONS:]}
+    ending = ending_of(run)
+    end_ms = max([run.ended_ms or run.at_ms, *(_known_ms(operation) for operation in own)])
+
+    books = Books(task)
+    if ending.stop and ending.stop.target:
+        books.targets.add(f"@{ending.stop.target}")
+    if in_reach:
+        _wind_back(books, ledger, task, rows, {*filter(None, map(_target, own[-MAX_OPERATIONS:])), *books.targets})
+    # The start of a run too long to read is known only by its totals.
+    books.spent.update(cost=run.used.cost, tokens=run.used.tokens, steps=run.used.steps, actions=run.used.actions)
+    for operation in own:
+        if operation.state != "held":
+            books.spent.subtract(_amounts(operation, settled=True))
+
+    moves = [*_opening(ledger, run), *_summary(run, own)]
+    for row in rows:
+        if isinstance(row, Operation):
+            moves += _moves(books, row, run, end_ms, told=row.id in told)
+        elif isinstance(row, Note) and row.what in ("fund", "pause", "resume", "close") and row.at_ms <= end_ms:
+            entry = entry_of(row)
+            event = Event("Change", "ask", f"{entry.name} by {row.by}.", entry.detail)
+            moves.append(Move(row.at_ms, row.seq, partial(books.fund, row) if row.what == "fund" else None, event))
+    last = Event("Stop", tone(ending.status), f"The run is {ending.status}. {ending.cause}".strip(), ending.reason)
+    if run.state == "running" or ending.status == "idle":
+        last = Event("So far", "busy", "The run has not ended.", "Reload this page to see more of it.")
+    elif ending.status in ("vanished", "ended"):
+        last = last._replace(title=f"The run {ending.status} with no result. {ending.cause}".strip())
+    moves.append(Move(end_ms, task.seq + 1, None, last))
+
+    events, bound = [], None
+    for at_ms, _, change, event in sorted(moves, key=lambda move: move[:2]):
+        if change:
+            change()
+        if event:
+            length_ms, offset_ms = end_ms - run.at_ms, max(0, at_ms - run.at_ms)
+            books.spent["seconds"] = run.used.ms * min(offset_ms, length_ms) // length_ms if length_ms else run.used.ms
+            if event is last and ending.stop and ending.stop.scope == task.key:
+                bound = ending.stop.ceiling
+            text = {name: printable(shorten(words, 400)) for name, words in event._asdict().items()}
+            events.append({**text, "when": f"+{offset_ms / 1000:,.2f} s", "meters": books.meters(), "stop": bound})
+    return {"task": task, "run": run, "ending": ending, "events": events, "in_reach": in_reach, "reach": REACH}
+
+
+def _wind_back(books: Books, ledger: Ledger, task: Account, rows: list[Logged], targets: set[str]) -> None:
+    for name, unit in UNITS.items():
+        books.others[name] = task.budget(unit).used + task.budget(unit).held
+    for key in targets:
+        counted_so_far = ledger.get(Target, f"{task.task}/{key[1:]}")
+        books.others[key] = counted_so_far.count if counted_so_far else 0
+    for row in rows:
+        if isinstance(row, Operation):
+            books.others.subtract(_amounts(row, settled=row.state not in ("held", "uncertain")))
+            books.others.subtract(filter(None, [_target(row)]))
+        elif isinstance(row, Run):
+            books.others["seconds"] -= row.used.ms
+        elif isinstance(row, Note) and row.what == "fund":
+            books.fund(row, -1)
+
+
+def _opening(ledger: Ledger, run: Run) -> Iterator[Move]:
+    yield Move(run.at_ms, 0, None, Event("Start", "busy", f"A run starts in {run.runtime}.", f"On {run.host}."))
+    note = ledger.get(Note, run.key)
+    decisions = decisions_of(note) if note else []
+    for one in decisions[:MAX_DECISIONS]:
+        title = f"{one.name} loads." if one.status == "loaded" else f"{one.name} is refused: {one.status}."
+        detail = f"From {one.publisher}, {counted(one.tokens, 'token')}, pinned as {shorten(one.digest, 20)}"
+        yield Move(run.at_ms, 0, None, Event("Skill", tone(one.status), title, detail))
+    if (more := len(decisions) - MAX_DECISIONS) > 0:
+        yield Move(run.at_ms, 0, None, Event("Skill", "plain", f"And {counted(more, 'more skill')}."))
+
+
+def _summary(run: Run, own: list[Operation]) -> Iterator[Move]:
+    begun = run.used.steps + run.used.actions + len(run.open)
+    if own and (earlier := begun - min(len(own), MAX_OPERATIONS)) > 0:
+        first = own[-MAX_OPERATIONS:][0]
+        detail = f"A replay shows a run's last {MAX_OPERATIONS} one by one. The CSV has them all."
+        yield Move(first.at_ms, first.seq - 1, None, Event("Earlier", "plain", counted(earlier, "operation"), detail))
+
+
+def _moves(books: Books, operation: Operation, run: Run, end_ms: int, *, told: bool) -> Iterator[Move]:
+    own = operation.run == run.id
+    hold, settle = partial(books.hold, operation, own=own), partial(books.settle, operation, own=own)
+    at = partial(Move, operation.at_ms, operation.seq)
+    settled_ms = operation.settled_ms and max(operation.settled_ms, operation.at_ms)
+    if not told:
+        if operation.at_ms <= end_ms:
+            yield at(hold)
+        if settled_ms and settled_ms <= end_ms:
+            yield Move(settled_ms, operation.seq, settle)
+        return
+    # A call with no target of its own is counted under its name and a digest.
+    aimed = operation.target and not operation.target.startswith((f"{operation.name}#", "perform#"))
+    what = operation.name + (f" at {operation.target}" if aimed else "")
+    if undispatched := _undispatched(operation, what):
+        yield at(hold)
+        yield at(settle, undispatched)
+        return
+    yield at(hold, Event("Hold", "busy", f"{_size(operation.hold_cost, operation.hold_tokens)} held for {what}."))
+    limit = f", with its output limited to {counted(operation.output_limit, 'token')}" if operation.output_limit else ""
+    yield at(None, Event("Dispatch", "busy", f"{what} is dispatched.", f"A {KINDS[operation.kind]}{limit}."))
+    if operation.state == "uncertain" or operation.reconciled_by:
+        yield at(None, Event("Unknown", "ask", f"Nobody knows whether {what} happened.", "Its hold stays."))
+    if settled_ms:
+        yield Move(settled_ms, operation.seq, settle, _settlement(operation, what))
+
+
+def _undispatched(operation: Operation, what: str) -> Event | None:
+    charged = f"It is charged {dollars(operation.cost)} and an action."
+    return {
+        "own": Event("Action", "good", f"{what} is admitted, as the agent's own tool.", charged),
+        "replay": Event("Replay", "plain", f"{what} was already done.", "Its receipt is returned, with no dispatch."),
+        "denial": Event("Denial", "bad", f"{what} is denied.", "The policy forbids it. Nothing is dispatched."),
+    }.get(operation.kind)
+
+
+def _settlement(operation: Operation, what: str) -> Event:
+    size, freed = _size(operation.cost, operation.tokens), operation.hold_cost - operation.cost
+    detail = f"{dollars(freed)} of its hold is free again." if freed > 0 else ""
+    if freed < 0:
+        detail = f"That is {dollars(-freed)} more than its hold."
+    if operation.reconciled_by:
+        outcome = f"happened, and is charged {size}" if operation.state == "settled" else "did not happen"
+        return Event("Reconciled", "good", f"{what} {outcome}.", f"By {operation.reconciled_by}. {detail}")
+    if operation.state == "assumed":
+        return Event("Settlement", "warn", f"{what} is charged its hold, {size}.", "No usage was reported.")
+    if operation.state == "released":
+        return Event("Settlement", "warn", f"{what} {'failed' if operation.failed else 'did not happen'}.", detail)
+    verb = "failed, and settles" if operation.failed else "settles"
+    return Event("Settlement", "warn" if operation.failed else "good", f"{what} {verb} at {size}.", detail)
+
+
+def _size(cost: int, tokens: int) -> str:
+    return dollars(cost) + (f" and {counted(tokens, 'token')}" if tokens else "")
+
+
+def _known_ms(operation: Operation) -> int:
+    """When its run last dealt with it. A person may reconcile it long after."""
+    return operation.at_ms if operation.reconciled_by else operation.settled_ms or operation.at_ms
+
+
+def _amounts(operation: Operation, *, settled: bool) -> dict[str, int]:
+    cost, tokens = (operation.cost, operation.tokens) if settled else (operation.hold_cost, operation.hold_tokens)
+    return {"cost": cost, "tokens": tokens, "steps" if operation.kind == "model" else "actions": 1}
+
+
+def _target(operation: Operation) -> str | None:
+    return f"@{operation.target}" if operation.target is not None and operation.kind != "denial" else None

@@ -1,0 +1,134 @@
+"""Who is looking. A cookie names a key and holds a secret; the store keeps only the secret's digest.
+
+Every request checks the key again, so a session ends with its key, and any server on the same store can answer.
+"""
+
+import hashlib
+import hmac
+import re
+import secrets
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from skillpurse.gate.tasks import local_person
+from skillpurse.ledger.batcher import batcher_for
+from skillpurse.ledger.machine import Command, Done, Rows
+from skillpurse.ledger.rows import Row
+from skillpurse.ledger.rules.keys import OUTSIDE
+from skillpurse.server.auth import Principal
+from skillpurse.server.site import Site
+
+SESSION_S = 30 * 86_400
+LINK_S = 3600
+MAX_SESSIONS = 200  # of one key; the oldest gives way
+ROLES = ("setup", "viewer", "runtime")
+
+_BY_LINK = "link"
+_COOKIE = re.compile(r"([A-Za-z0-9_-]{1,128})\.([0-9a-f]{64})")
+
+
+class Visitor(NamedTuple):
+    tenant: str
+    role: str
+    name: str
+    by: str  # as a task's log names them
+    patterns: tuple[str, ...] = ()  # of the tasks that their key is bound to
+    covers: Callable[[str], bool] = lambda _: True
+    csrf: str = ""  # empty where a key came in a header, which can only read
+
+    @property
+    def may_act(self) -> bool:
+        return self.role == "setup" and bool(self.csrf)
+
+
+class KeySessions(Row, tag="console_sessions", kw_only=True):
+    """Keyed by a key's id."""
+
+    until_ms: dict[str, int] = {}  # by the digest of a session's secret
+
+
+class SetSession(Command[Done], frozen=True, kw_only=True):
+    key: str
+    digest: str
+    lasts_ms: int  # 0 ends it
+
+    def apply(self, rows: Rows, now: int) -> Done:
+        row = rows.get(KeySessions, self.key) or KeySessions(key=self.key)
+        sessions = row.until_ms | {self.digest: now + self.lasts_ms}
+        row.until_ms = dict([session for session in sessions.items() if session[1] > now][-MAX_SESSIONS:])
+        rows.put(row)
+        return Done()
+
+
+class HasSession(Command[bool], frozen=True, kw_only=True):
+    """A command and not a scan, so that every server goes by the store's clock."""
+
+    key: str
+    digest: str
+
+    def apply(self, rows: Rows, now: int) -> bool:
+        row = rows.get(KeySessions, self.key)
+        return row is not None and row.until_ms.get(self.digest, 0) > now
+
+
+class Sessions:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        # A link has no key that could be revoked, so it and its session end with this process. Both are by digest.
+        self._links: dict[str, float] = {}
+        self._by_link: dict[str, float] = {}
+
+    def new_link(self) -> str:
+        token = secrets.token_urlsafe(32)
+        self._links[_digest(token)] = time.time() + LINK_S
+        return token
+
+    def open_by_link(self, token: str) -> str | None:
+        """The cookie's value, the first time that a link is used."""
+        if self._links.pop(_digest(token), 0) < time.time():
+            return None
+        secret = secrets.token_hex(32)
+        self._by_link[_digest(secret)] = time.time() + SESSION_S
+        return f"{_BY_LINK}.{secret}"
+
+    async def open(self, principal: Principal) -> str:
+        secret = secrets.token_hex(32)
+        await self._set(principal.id, secret, SESSION_S)
+        return f"{principal.id}.{secret}"
+
+    async def close(self, cookie: str) -> None:
+        key, _, secret = cookie.partition(".")
+        if key == _BY_LINK:
+            self._by_link.pop(_digest(secret), None)
+        else:
+            await self._set(key, secret, 0)
+
+    async def visitor(self, cookie: str) -> Visitor | None:
+        if (parts := _COOKIE.fullmatch(cookie)) is None:
+            return None
+        key, secret = parts.groups()
+        csrf = hmac.new(secret.encode(), b"csrf", "sha256").hexdigest()
+        if key == _BY_LINK:
+            if self._by_link.get(_digest(secret), 0) < time.time():
+                return None
+            return Visitor(self._site.tenant, "setup", "one-time link", f"{local_person()} (console)", csrf=csrf)
+        if not await batcher_for(self._site.store).submit(OUTSIDE, HasSession(key=key, digest=_digest(secret))):
+            return None
+        principal = await self._site.auth.by_id(key)
+        return visitor_of(principal, csrf) if principal else None
+
+    async def _set(self, key: str, secret: str, lasts_s: int) -> None:
+        command = SetSession(key=key, digest=_digest(secret), lasts_ms=lasts_s * 1000)
+        await batcher_for(self._site.store).submit(OUTSIDE, command)
+
+
+def visitor_of(principal: Principal, csrf: str = "") -> Visitor | None:
+    if principal.role not in ROLES:
+        return None
+    name = principal.name or principal.id
+    return Visitor(principal.tenant, principal.role, name, principal.label, principal.tasks, principal.covers, csrf)
+
+
+def _digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()

@@ -1,0 +1,65 @@
+"""Work entered in a ledger by its own commands, and a visitor to the console with no browser."""
+
+import json
+import re
+
+import httpx2
+
+from skillpurse.gate import tasks
+from skillpurse.gate.approval import VERSION, Approval
+from skillpurse.ledger.client import new_id
+from skillpurse.ledger.rules.admission import Admit, Admitted
+from skillpurse.ledger.rules.runs import FinishRun, OpenRun, RecordResult
+from skillpurse.ledger.rules.settlement import Settle
+from skillpurse.money import parse_money
+from skillpurse.policy import Policy
+
+
+def create(ledger, task, cost="0.10", skills=(), **ceilings):
+    approval = Approval(VERSION, Policy(), skills)
+    tasks.create_task(
+        ledger, task, {"cost": parse_money(cost), **ceilings}, approval.digest(), approval.document(), "test"
+    )
+
+
+class Worker:
+    """One run."""
+
+    def __init__(self, ledger, task, runtime="run", skills=(), host="laptop"):
+        self.ledger, self.ids = ledger, {"task": task, "run": new_id()}
+        self.url = f"/tasks/{task}/runs/{self.ids['run']}"
+        self.stop = None
+        ledger.apply(OpenRun(**self.ids, runtime=runtime, host=host, skills=skills))
+
+    def call(self, name, cost, *, kind="model", hold=None, tokens=0, report="happened", receipt=None, **admit):
+        """Hold and settle one call. With no ``report`` it stays in flight."""
+        ids = self.ids | {"id": new_id()}
+        effect = f"effect-{ids['id']}" if kind == "effect" else None
+        held = parse_money(hold or cost)
+        outcome = self.ledger.apply(
+            Admit(**ids, kind=kind, name=name, cost=held, tokens=tokens, effect=effect, **admit)
+        )
+        if not isinstance(outcome, Admitted):
+            self.stop = outcome.stop
+        elif report:
+            stored = receipt and json.dumps(receipt)
+            self.ledger.apply(Settle(**ids, report=report, cost=parse_money(cost), tokens=tokens, receipt=stored))
+        return ids["id"]
+
+    def finish(self, elapsed_ms=0, **result):
+        self.ledger.apply(FinishRun(**self.ids, elapsed_ms=elapsed_ms))
+        stop = self.stop and {"ceiling": self.stop.ceiling, "target": self.stop.target, "scope": self.stop.scope}
+        result = {"status": "incomplete" if stop else "complete", "stopped_by": stop} | result
+        self.ledger.apply(RecordResult(**self.ids, result=result))
+
+
+class Reader(httpx2.Client):
+    def __init__(self, url, key=None):
+        super().__init__(base_url=url, trust_env=False, timeout=60, verify=False)
+        if key:
+            assert self.post("/sign-in", data={"key": key}).status_code == 303
+
+    def act(self, path, **fields):
+        """Send a form with this session's CSRF token."""
+        csrf = re.search(r'name="csrf" value="(\w+)"', self.get("/").text)[1]
+        return self.post(path, data={"csrf": csrf, **fields})
