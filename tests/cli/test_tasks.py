@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 
@@ -191,8 +190,7 @@ def test_a_misspelt_command_suggests_the_nearest(desk):
 
 def test_show_imports_no_heavy_library(desk):
     desk.create()
-    code = "import sys; from skillpurse.cli.main import main; main(['task', 'show', 't']); print(json.dumps([*sys.modules]))"
-    done = subprocess.run([sys.executable, "-c", f"import json; {code}"], capture_output=True, text=True, check=True)
-    loaded = set(json.loads(done.stdout.splitlines()[-1]))
+    code = "import sys, skillpurse.cli.main as cli; cli.main(['task', 'show', 't']); print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1].split())
     assert "sqlite3" in loaded
     assert not loaded & {"asyncio", "aiohttp", "pydantic", "yaml", "jinja2", "psycopg"}

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +48,12 @@ allow = ["*@example.com"]
 once_per = ["ticket"]
 """
 RECONCILE = f'reconcile = [{json.dumps(sys.executable)}, "-S", "tools/find.py"]\n'
+
+
+def wire_agent(*steps, task="t", result="result.json"):
+    """The words of an ``exec`` of wire_agent.py."""
+    program = [sys.executable, "-S", Path(__file__).with_name("wire_agent.py"), *steps]
+    return ["exec", "--task", task, "--no-sandbox", "--result", result, "--", *program]
 
 
 def mail(ticket="17", to="a@example.com", body="Hello"):
@@ -98,6 +105,9 @@ class Desk:
         """Spent, held and remaining."""
         figures = self.show(task)["ceilings"]["cost"]
         return figures["spent"], figures["held"], figures["remaining"]
+
+    def result(self, name="result.json"):
+        return json.loads((self.work / name).read_text())
 
     def outbox(self):
         path = self.work / "outbox"

@@ -1,0 +1,41 @@
+import sqlite3
+import stat
+
+import pytest
+
+from skillpurse import Unavailable
+from skillpurse.ledger import sqlite
+
+
+def test_a_new_store_is_private_and_synced(desk):
+    desk.create()
+    assert stat.S_IMODE(desk.home.store.stat().st_mode) == 0o600
+    with sqlite.SqliteStore(desk.home.store).connection() as db:
+        assert db.execute("SELECT * FROM pragma_journal_mode, pragma_synchronous").fetchone() == ("wal", 2)
+
+
+def test_reading_makes_no_store(desk):
+    assert desk.json("task", "list") == {"tasks": []}
+    assert not desk.home.store.parent.exists()
+
+
+def test_processes_that_create_one_store_at_once_all_succeed(desk):
+    makers = [desk.home.start("task", "create", f"t{n % 3}", "--cost", "1", "--if-absent") for n in range(6)]
+    assert [(maker.communicate()[1], maker.returncode) for maker in makers] == [("", 0)] * 6
+    assert len(desk.json("task", "list")["tasks"]) == 3
+
+
+def test_a_migration_runs_whole_or_not_at_all(desk, monkeypatch):
+    desk.create()
+    released = sqlite.MIGRATIONS
+
+    def version_after(*statements):
+        monkeypatch.setattr(sqlite, "MIGRATIONS", (*released, statements))
+        with sqlite.SqliteStore(desk.home.store).connection() as db:
+            return db.execute("PRAGMA user_version").fetchone()[0]
+
+    with pytest.raises(Unavailable):
+        version_after("CREATE TABLE added (a)", "not sql")
+    assert sqlite3.connect(desk.home.store).execute("PRAGMA user_version").fetchone() == (len(released),)
+    assert version_after("CREATE TABLE added (a)") == len(released) + 1
+    assert desk.cost() == ("0.00", "0.00", "0.10")
