@@ -10,7 +10,7 @@ from skillpurse.errors import UsageError
 from skillpurse.policy import SkillSettings, SkillSource
 from skillpurse.skills.cache import cache_file
 from skillpurse.skills.files import Files, InvalidSkill, compare, read_files
-from skillpurse.skills.pins import Pin, file_digest
+from skillpurse.skills.pins import Pin, file_digest, folder_digest
 from skillpurse.skills.records import Record, Records, Risk
 from skillpurse.skills.sources import Folder, find_skills
 from skillpurse.text import nearest
@@ -94,7 +94,7 @@ def read_catalog(
         trusted = folder.publisher in settings.trust
         standing: Standing = "invalid" if record.problem else "unpinned" if trusted else "untrusted"
         skills.append(Skill(record.name, folder.publisher, folder.path, standing, record, folder))
-    gone = _attach_pins(skills, pins, records)
+    gone = _attach_pins(skills, pins, records, reread=reread)
     _shadow(skills)
     records.save(prune=not for_run)
     return Catalog([*gone, *skills], notices, failures, cache_file(f"{place}.index") if cached else None)
@@ -105,7 +105,7 @@ def no_such_skill(problem: str, name: str, known: Sequence[str], fix: str) -> Us
     return UsageError(f"{problem} {name!r}.", f"Did you mean {meant!r}? {fix}" if meant else fix)
 
 
-def _attach_pins(skills: list[Skill], pins: Sequence[Pin], records: Records) -> list[Skill]:
+def _attach_pins(skills: list[Skill], pins: Sequence[Pin], records: Records, *, reread: bool) -> list[Skill]:
     """Give each pin to the folder that it is about, and return a stand-in for each that has none."""
     by_path = {(skill.publisher, skill.path): skill for skill in skills}
     by_name: dict[tuple[str, str], list[Skill]] = {}
@@ -130,6 +130,8 @@ def _attach_pins(skills: list[Skill], pins: Sequence[Pin], records: Records) -> 
             there.standing, there.remark = "digest_mismatch", f"{pin.name} changed since it was pinned, and is invalid."
         elif pin.digest not in (there.record.digest, there.record.same_as) and there.verify() is not None:
             there.record.same_as, records.changed = pin.digest, True
+        elif reread and folder_digest(pin.files) != pin.digest:
+            there.verify()  # the lock was edited, so a run would be held
     return gone
 
 

@@ -18,7 +18,6 @@ class Document(NamedTuple):
     description: str
     allowed_tools: tuple[str, ...]
     body: str
-    text: str  # the whole file
     warnings: tuple[str, ...]
 
 
@@ -27,8 +26,7 @@ def read_document(files: Files, folder_name: str) -> Document:
     if path is None:
         raise InvalidSkill("SKILL.md is not a regular file.")
     try:
-        text = decode(files[path])
-        fields, body, warnings = front_matter.parse(text)
+        fields, body, warnings = front_matter.parse(decode(files[path]))
     except UnicodeError:
         raise InvalidSkill(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except InvalidSkill as error:
@@ -40,7 +38,7 @@ def read_document(files: Files, folder_name: str) -> Document:
         warnings.append(f"The spec spells {path} as SKILL.md.")
     name = _name(_text(fields.get("name")), folder_name, warnings)
     tools = _tools(next((fields[key] for key in _TOOL_KEYS if key in fields), ""))
-    return Document(name, description, tools, body, text, (*warnings, *_departures(fields)))
+    return Document(name, description, tools, body, (*warnings, *_departures(fields)))
 
 
 def _text(value: "Value | None") -> str:

@@ -40,8 +40,8 @@ def is_skill_file(name: str) -> bool:
 
 
 def skill_file(paths: Iterable[str]) -> str | None:
-    """SKILL.md in whatever letter case; the standard spelling sorts first."""
-    return min(filter(is_skill_file, paths), default=None)
+    """SKILL.md in whatever letter case; the standard spelling comes first."""
+    return max(filter(is_skill_file, paths), key=lambda path: (path == "SKILL.md", path), default=None)
 
 
 def inside(path: str, folder: str) -> bool:

@@ -50,7 +50,14 @@ def hand_over(
         plan = _plan(catalog, choice, task_text, bodies=bodies)
         loaded = [skill for skill, status in plan.needed if status == "loaded"]
         copies = {skill.name: files for skill in loaded if (files := skill.verify())}
-        if len(copies) == len(loaded) and all(skill.name in copies or skill.verify() for skill in plan.listed):
+        shown = {skill.name: skill for skill in (*loaded, *plan.listed)}
+        # Text comes from the bytes that were just checked, never from the cache or the lock.
+        documents = {
+            name: read_document(files, name)
+            for name, skill in shown.items()
+            if (files := copies.get(name) or skill.verify())
+        }
+        if len(copies) == len(loaded) and len(documents) == len(shown):
             break
 
     needed = {id(skill) for skill, _ in plan.needed}
@@ -63,10 +70,9 @@ def hand_over(
     chosen = []
     for skill in loaded:
         assert skill.pin and skill.folder
-        chosen.append((skill.pin, read_document(copies[skill.name], skill.name)))
+        chosen.append((skill.pin, documents[skill.name]))
         _copy(copies[skill.name], {f.path for f in skill.folder.files if f.status.st_mode & 0o100}, into / skill.name)
-    # The description is the pin's, because the catalog's came through a cache.
-    listing = "".join(listing_line(skill.name, skill.pin.description) for skill in plan.listed if skill.pin)
+    listing = "".join(listing_line(skill.name, documents[skill.name].description) for skill in plan.listed)
     if listing and plan.left_out:
         listing += f"({plan.left_out} more left out)\n"
     return Handover(chosen, listing, decisions, None)

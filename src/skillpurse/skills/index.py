@@ -2,8 +2,9 @@
 
 from array import array
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,10 +13,17 @@ from msgspec import Struct
 from skillpurse.skills import cache
 from skillpurse.skills.words import count_words, stems
 
+MAX_COUNT = 255  # one byte; BM25 has all but stopped rising by then
+
 
 class Text(NamedTuple):
     head: str  # name and description
     whole: str  # all of SKILL.md
+
+
+class Postings(NamedTuple):
+    numbers: Sequence[int]  # of the texts that have a term
+    counts: Sequence[int]  # of the term in each
 
 
 class _Stored(Struct):
@@ -23,8 +31,9 @@ class _Stored(Struct):
 
     lengths: list[int] = []  # of each text, in words
     terms: str = ""  # sorted, one a line
-    starts: bytes = b""  # where each term's postings start, and then where the last end
-    postings: bytes = b""  # pairs of a text's number and the term's count in it
+    starts: memoryview = memoryview(b"")  # where each term's postings start, and then where the last end
+    numbers: memoryview = memoryview(b"")
+    counts: memoryview = memoryview(b"")
 
 
 class _File(Struct):
@@ -38,45 +47,35 @@ class Field:
     def __init__(self, stored: _Stored) -> None:
         self.lengths = stored.lengths
         self._terms = stored.terms.split("\n") if stored.terms else []
-        self._starts = memoryview(stored.starts).cast("I")
-        self._postings = memoryview(stored.postings).cast("I")
+        self._starts, self._numbers, self._counts = stored.starts.cast("I"), stored.numbers.cast("I"), stored.counts
 
-    def postings(self, term: str) -> tuple[list[int], list[int]]:
-        """The numbers of the texts that have a term, and its count in each."""
+    def postings(self, term: str) -> Postings:
         at = bisect_left(self._terms, term)
         if at == len(self._terms) or self._terms[at] != term:
-            return [], []
-        pairs = self._pairs(at)
-        return pairs[::2].tolist(), pairs[1::2].tolist()
+            return Postings((), ())
+        span = slice(self._starts[at], self._starts[at + 1])
+        return Postings(self._numbers[span], self._counts[span])
 
     def extended(self, texts: Iterable[str]) -> _Stored:
         lengths = list(self.lengths)
-        added: defaultdict[str, array[int]] = defaultdict(lambda: array("I"))
-        stem: dict[str, str] = {}
-        for batch in _counted(texts):
-            stem |= stems({word for counts in batch for word in counts if word not in stem})
-            for counts in batch:
-                number = len(lengths)
-                lengths.append(counts.total())
-                for word, count in counts.items():
-                    pairs = added[stem[word]]
-                    if pairs and pairs[-2] == number:
-                        pairs[-1] += count
-                    else:
-                        pairs.extend((number, count))
+        added: defaultdict[str, array[int]] = defaultdict(lambda: array("I"))  # a number, a count, a number…
+        for terms in _counted(texts):
+            number = len(lengths)
+            lengths.append(sum(terms.values()))
+            for term, count in terms.items():
+                added[term].extend((number, count if count < MAX_COUNT else MAX_COUNT))
         old = {term: at for at, term in enumerate(self._terms)}
-        terms = sorted(old.keys() | added.keys())
-        starts, postings = array("I", [0]), bytearray()
-        for term in terms:
-            if term in old:
-                postings += self._pairs(old[term])
-            if term in added:
-                postings += added.pop(term)
-            starts.append(len(postings) // starts.itemsize)
-        return _Stored(lengths, "\n".join(terms), starts.tobytes(), bytes(postings))
-
-    def _pairs(self, at: int) -> memoryview:
-        return self._postings[self._starts[at] : self._starts[at + 1]]
+        every_term = sorted(old.keys() | added.keys())
+        starts, numbers, counts = array("I", [0]), bytearray(), bytearray()
+        for term in every_term:
+            if (at := old.get(term)) is not None:
+                numbers += self._numbers[self._starts[at] : self._starts[at + 1]]
+                counts += self._counts[self._starts[at] : self._starts[at + 1]]
+            if pairs := added.pop(term, None):
+                numbers += pairs[::2]
+                counts.extend(pairs[1::2].tolist())
+            starts.append(len(counts))
+        return _Stored(lengths, "\n".join(every_term), *map(memoryview, (starts.tobytes(), numbers, counts)))
 
 
 class Index(NamedTuple):
@@ -98,12 +97,14 @@ def open_index(path: Path | None, texts: Mapping[str, Callable[[], Text | None]]
     return Index({key: number for number, key in enumerate(file.keys)}, [Field(stored) for stored in file.fields])
 
 
-def _counted(texts: Iterable[str]) -> Iterable[list[Counter[str]]]:
-    """In batches: stemming has a cost for each call, and counting everything first has one in memory."""
-    batch = []
-    for text in texts:
-        batch.append(count_words(text))
-        if len(batch) == 100:
-            yield batch
-            batch = []
-    yield batch
+def _counted(texts: Iterable[str]) -> Iterator[dict[str, int]]:
+    """Each text's terms. In batches: stemming has a cost for each call, and counting all first has one in memory."""
+    stem: dict[str, str] = {}
+    counted = map(count_words, texts)
+    while batch := list(islice(counted, 100)):
+        stem |= stems({word for words in batch for word in words if word not in stem})
+        for words in batch:
+            terms: defaultdict[str, int] = defaultdict(int)
+            for word, count in words.items():
+                terms[stem[word]] += count
+            yield terms

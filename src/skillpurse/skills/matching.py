@@ -63,7 +63,7 @@ def _current_text(skill: Skill) -> Text | None:
         files = read_files(file for file in skill.folder.files if is_skill_file(file.path))
     except InvalidSkill:
         return None
-    data = files[min(files)]
+    data = files[skill_file(files) or ""]
     if text_key(skill.record.name, file_digest(data)) != skill.record.text_key:
         return None
     return Text(f"{skill.name}\n{skill.description}", decode(data))

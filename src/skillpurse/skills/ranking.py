@@ -1,9 +1,10 @@
 """Score skills for a task: BM25 on name and description, plus BM25 on the whole file, each standardised."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
 
-from skillpurse.skills.index import Field, Index
+from skillpurse.skills.index import Field, Index, Postings
 from skillpurse.skills.words import query_terms
 
 MAX_MATCHES = 5
@@ -41,22 +42,33 @@ def count_matches(best_first: Sequence[float]) -> int:
     return sum(score > 0 and score >= NEAR_THE_TOP * best_first[0] for score in best_first[:MAX_MATCHES])
 
 
-def _bm25(field: Field, postings: list[tuple[list[int], list[int]]], among: set[int]) -> list[float]:
+def _bm25(field: Field, terms: list[Postings], among: set[int]) -> list[float]:
     average = math.fsum(field.lengths[number] for number in among) / len(among) or 1.0
     damping = [_K1 * (1 - _B + _B * length / average) for length in field.lengths]
     scores = [0.0] * len(damping)
-    for numbers, counts in postings:
-        holders = len(numbers) if len(among) == len(scores) else len(among.intersection(numbers))
-        if holders:
-            weight = _rarity(holders, len(among))
+    outside = set(range(len(scores))) - among
+    weights = [_rarity(_holders(numbers, among, outside), len(among)) for numbers, _ in terms]
+    # The commonest terms have the longest postings and next to no weight, so a long task is much quicker without them.
+    negligible = max(weights, default=0.0) / 100
+    for weight, (numbers, counts) in zip(weights, terms, strict=True):
+        if weight > negligible:
             for number, count in zip(numbers, counts, strict=True):
                 scores[number] += weight * count / (count + damping[number])
     return scores
 
 
+def _holders(numbers: Sequence[int], among: set[int], outside: set[int]) -> int:
+    """How many of these sorted numbers are ``among``. Mostly only a few texts are outside, so look for those."""
+    if len(outside) * 20 > len(numbers):
+        return len(among.intersection(numbers))
+    return len(numbers) - sum(bisect_right(numbers, number) - bisect_left(numbers, number) for number in outside)
+
+
 def _rarity(holders: int, total: int) -> float:
     """FTS5's weight, which is nil for a term that half the texts have. In a small catalog that is most terms, so
     there the floor takes over."""
+    if not holders:
+        return 0.0
     odds = (total - holders + 0.5) / (holders + 0.5)
     return max(math.log(odds), math.log1p(odds) * min(1.0, 20 / total))
 

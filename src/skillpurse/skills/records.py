@@ -11,7 +11,7 @@ from typing import Literal
 from msgspec import Struct, msgpack
 
 from skillpurse.skills import cache
-from skillpurse.skills.files import InvalidSkill, digests, read_files, skill_file
+from skillpurse.skills.files import Files, InvalidSkill, digests, read_files, skill_file
 from skillpurse.skills.pins import file_digest, folder_digest
 from skillpurse.skills.sources import Folder
 
@@ -94,16 +94,18 @@ class Records:
         from skillpurse.skills.document import read_document
 
         try:
-            name, description, tools, body, _, warnings = read_document(files, folder_name(folder))
+            name, description, tools, body, warnings = read_document(files, folder_name(folder))
+            risks = _scan(files, description) if self._scan else None
         except InvalidSkill as error:
             return Record(folder_name(folder), digest=digest, problem=str(error))
         key = text_key(name, hashes[skill_file(files) or ""])
-        record = Record(name, description, digest, key, estimate_tokens(body), tools, warnings)
-        if self._scan:
-            from skillpurse.skills.risks.scanner import scan
+        return Record(name, description, digest, key, estimate_tokens(body), tools, warnings, risks)
 
-            record.risks = scan(files, description)
-        return record
+
+def _scan(files: Files, description: str) -> tuple[Risk, ...]:
+    from skillpurse.skills.risks.scanner import scan
+
+    return scan(files, description)
 
 
 def _stamp(folder: Folder) -> str:

@@ -59,7 +59,20 @@ def find_skills(settings: SkillSettings, root: Path, publishers: Collection[str]
             findings.folders.extend(sorted(_Search(source, roots[source], owners, seen, findings.notices).run()))
         elif source not in SkillSettings().sources:
             findings.notices.append(f"The source {_label(source)} is not a folder. Check its path in the policy.")
-    return findings
+    skills = {folder.real for folder in findings.folders}
+    return findings._replace(folders=[folder for folder in findings.folders if not _is_alias(folder, skills)])
+
+
+def _is_alias(folder: Folder, skills: Collection[str]) -> bool:
+    """Some repositories mirror a skill for another agent as a folder of links to its files."""
+    if not folder.files or folder.files[0].real.startswith(f"{folder.real}/"):
+        return False
+    mirrored = (os.path.split(file.real) for file in folder.files if is_skill_file(file.path))
+    return any(
+        is_skill_file(name) and original != folder.real and all(inside(file.real, original) for file in folder.files)
+        for original, name in mirrored
+        if original in skills
+    )
 
 
 def _make_ready(source: SkillSource, root: Path) -> None:

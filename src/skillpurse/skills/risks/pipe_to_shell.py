@@ -11,6 +11,7 @@ _PREFIXES = (
     r"(?:(?:sudo|doas|\S{0,10}env|xargs|busybox)(?: -u \w{1,20}| -\S{1,20}){0,4} |\w{1,30}=\S{0,60} ){0,4}"
     r"(?:/[\w/]{1,20}/)?"
 )
+_ARGUMENTS = r"(?:[^\s;&|]{1,200}+ ){0,6}?"
 _RUNNER = rf"{_PREFIXES}(?:{_SHELL}|{_LANGUAGE}{_READS_A_PROGRAM})"
 _INTO_A_SHELL = rf"(?:(?:in)?to|through) (?:\w+ )?`?(?:shell|interpreter|{_SHELL}|{_LANGUAGE})"
 _RUN = one_of("run execute source eval evaluate launch")
@@ -29,7 +30,8 @@ RULES = (
     # Saved, and then run under the same name.
     Rule(
         "curl wget iwr invoke-",
-        rf"{_FETCH} [^;&|]{{0,200}}?(?<![\w.-])([\w.-]{{1,60}})(?<=\w)['\"]?(?: [^;&|]{{0,200}}?)?(?: ?&& ?| ?; ?| )"
+        rf"{_FETCH} {_ARGUMENTS}(?:\S{{0,200}}[/=>'\"])?([\w.-]{{1,60}}+)(?<=\w)['\"]?"
+        rf"(?: ?&& ?| ?; ?| {_ARGUMENTS}(?:[^\s;&|]{{1,200}}+ ?(?:&&|;) ?)?)"
         rf"(?:{_PREFIXES}(?:{_SHELL}|\.|{_LANGUAGE}|chmod (?:\w?\+x|7\d\d)) (?:\S{{0,40}}/)?|\./)\1(?![\w.-]*\w)",
     ),
     # The same from code, and runtimes that take a URL for a program.

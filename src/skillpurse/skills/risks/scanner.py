@@ -1,13 +1,14 @@
 """Run the rules over a skill's files, and say where each finding is."""
 
 import re
+import time
 import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple
 
-from skillpurse.skills.files import Files, as_text, skill_file
+from skillpurse.skills.files import Files, InvalidSkill, as_text, skill_file
 from skillpurse.skills.records import Risk, RiskKind
 from skillpurse.skills.risks import credentials, exfiltration, hidden_characters, instruction_override, pipe_to_shell
 from skillpurse.skills.risks.hidden_characters import HIDDEN
@@ -15,6 +16,8 @@ from skillpurse.skills.risks.wording import Rule
 from skillpurse.text import printable, shorten
 
 MAX_FOR_EACH_KIND = 20  # in one file
+MAX_SECONDS = 30  # of processor time, for one skill; ordinary text takes about half a second a megabyte
+_PASSAGE = 20_000  # the clock is read between passages, so a long line is taken in parts
 _WINDOW = 600  # how far from its cue a match can reach
 
 _RULES: dict[RiskKind, Sequence[Rule]] = {
@@ -39,22 +42,23 @@ class _Finding(NamedTuple):
 def scan(files: Files, description: str = "") -> tuple[Risk, ...]:
     """The risks in a skill's files. ``description`` is scanned as read, since YAML escapes can disguise it."""
     risks = []
+    deadline = time.thread_time() + MAX_SECONDS
     for path, data in files.items():
-        if (text := as_text(data)) and (found := sorted(_findings(text))):
+        if (text := as_text(data)) and (found := sorted(_findings(text, deadline))):
             lines = text.split("\n")
             risks += [Risk(kind, path, line, _excerpt(lines[line - 1], column)) for line, kind, column in found]
         if HIDDEN.search(path):
             risks.append(Risk("hidden_characters", path, 1, f"The file's name is {path!a}."))
     main = skill_file(files) or ""
     known = {risk.kind for risk in risks if risk.file == main}
-    for _, kind, column in _findings(description):
+    for _, kind, column in _findings(description, deadline):
         if kind not in known:
             before = re.split(r"(?mi)^[ \t\"']*description\b", as_text(files[main]) or "", maxsplit=1)[0]
             risks.append(Risk(kind, main, before.count("\n") + 1, _excerpt(description, column)))
     return tuple({(risk.kind, risk.file, risk.line): risk for risk in risks}.values())
 
 
-def _findings(text: str) -> Iterator[_Finding]:
+def _findings(text: str, deadline: float) -> Iterator[_Finding]:
     if HIDDEN.search(text):
         yield from _located(text, "hidden_characters", hidden_characters.offsets(text))
         text = HIDDEN.sub("", text)
@@ -65,18 +69,17 @@ def _findings(text: str) -> Iterator[_Finding]:
     marked = _WRAP.sub(lambda wrap: "\0".rjust(len(wrap[0])), text).lower()
     lined, joined = marked.replace("\0", "\n"), marked.replace("\0", " ")
     for kind, rules in _RULES.items():
-        yield from _located(lined, kind, (offset for rule in rules for offset in _offsets(rule, joined)))
+        yield from _located(lined, kind, (offset for rule in rules for offset in _offsets(rule, joined, deadline)))
 
 
-def _offsets(rule: Rule, text: str) -> Iterator[int]:
+def _offsets(rule: Rule, text: str, deadline: float) -> Iterator[int]:
     for start, end in _passages(text, rule.cues):
+        if time.thread_time() > deadline:
+            raise InvalidSkill(f"The scan for risks passed its limit of {MAX_SECONDS} seconds. Make the skill smaller.")
         passage = text[start:end]
-        if "  " not in passage:
-            yield from (start + at for at in rule.matches(passage))
-            continue
         # Joined lines bring their indents along. The rule sees single spaces, and its match is found again by word.
         tidy = " ".join(passage.split())
-        for at in rule.matches(tidy):
+        for at in islice(rule.matches(tidy), MAX_FOR_EACH_KIND):
             yield end - len(passage.split(None, tidy.count(" ", 0, at))[-1])
 
 
@@ -92,7 +95,7 @@ def _passages(text: str, cues: tuple[str, ...]) -> list[tuple[int, int]]:
             at = text.find(cue, high - _WINDOW + 1 if end < 0 and high < len(text) else spans[-1][1])
     merged: list[tuple[int, int]] = []
     for start, end in sorted(spans):
-        if merged and start < merged[-1][1]:
+        if merged and start < merged[-1][1] and end - merged[-1][0] <= _PASSAGE:
             merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
         else:
             merged.append((start, end))
