@@ -5,13 +5,20 @@ dialect     chat, responses, messages or gemini
 check       where totals are compared: before a model call, after its reply, or before a tool
 reach       stop on reaching a limit, not on passing it
 breach      flag, exit, raise, hidden, summary (a closing call with no tools) or grace (one with tools)
-child       what its sub_task tool gives a child: fresh, shared, remaining, or a list of the counters that are shared
+child       what its sub_task tool gives a child: fresh, shared, remaining, or a list of the counters that are shared;
+            with process it starts this program again, and with inline it only clears its own counters
 history     all, last or none
+start       seconds that it sleeps before its first call; with early_clock, its clock runs meanwhile
+expects     it stops before a call that, if it were like the last, would pass the tokens limit
+tools       each tool's properties; target names the argument that it counts by, and uncounted the tools that are free
+Also model, prices, timeout (on a request), alarm (on the run), tool_seconds, plans (a first call with no tools), soft
+(counts only return tool errors), only_delegates, and fragile (a tool that fails, and is forgiven once).
 """
 
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 import urllib.request
@@ -106,6 +113,7 @@ ASK = globals()[DIALECT]
 class Meter:
     def __init__(self, parent=None, shared=()):
         self.used = {name: parent.used[name] if name in shared else Counter() for name in (*LIMITS, "steps")}
+        self.last_tokens = 0
         self.started = parent.started if "seconds" in shared else time.monotonic()
 
     def add(self, name, amount, key=None):
@@ -122,6 +130,7 @@ class Meter:
             return
         for name in LIMITS.keys() - {"steps", "actions", "per_target"}:
             used = time.monotonic() - self.started if name == "seconds" else self.used[name][None]
+            used += self.last_tokens if name == "tokens" and SHAPE.get("expects") else 0
             if used >= LIMITS[name] if SHAPE.get("reach") else used > LIMITS[name]:
                 raise Breach(name)
 
@@ -146,6 +155,17 @@ def use_tool(name, arguments, meter):
         if SHAPE.get("soft"):
             return "Refused: the limit is reached."
         raise
+    if name == SHAPE.get("fragile"):
+        meter.failures = getattr(meter, "failures", 0) + 1
+        if meter.failures > 1:
+            sys.exit("The tool failed twice.")
+        return "Error: no such record."
+    if name == "sub_task" and SHAPE["child"] == "inline":
+        vars(meter).update(vars(Meter()))
+        return "A new sub-task has begun."
+    if name == "sub_task" and SHAPE["child"] == "process":
+        shape = {key: value for key, value in SHAPE.items() if key != "child"}
+        return subprocess.run([*sys.orig_argv[:-1], json.dumps(shape)], capture_output=True, text=True).stdout
     if name == "sub_task":
         try:
             return loop(arguments["goal"], childs_meter(meter), child=True)
@@ -156,7 +176,9 @@ def use_tool(name, arguments, meter):
 
 
 def loop(prompt, meter, child=False):
-    tools = TOOLS | ({"sub_task": {"goal": TEXT}} if "child" in SHAPE and not child else {})
+    tools = TOOLS
+    if "child" in SHAPE and not child:
+        tools = ({} if SHAPE.get("only_delegates") else TOOLS) | {"sub_task": {"goal": TEXT}}
     schemas = {name: {"type": "object", "properties": fields, "required": [*fields]} for name, fields in tools.items()}
     history = []
     while True:
@@ -170,11 +192,12 @@ def loop(prompt, meter, child=False):
             ("output_tokens", tokens_out),
         ):
             meter.add(name, amount)
+        meter.last_tokens = tokens_in + tokens_out
         meter.add("cost", (tokens_in * INPUT_PRICE + tokens_out * OUTPUT_PRICE) / 1e6)
         if "context" in LIMITS:
             meter.used["context"][None] = tokens_in
         meter.check("after")
-        if not calls or calls[0][1] == "hand_in":
+        if not calls:
             return text
         history.append([(i, name, arguments, use_tool(name, arguments, meter)) for i, name, arguments in calls])
 
@@ -187,10 +210,13 @@ def main():
     if "alarm" in SHAPE:
         signal.signal(signal.SIGALRM, interrupt)
         signal.alarm(SHAPE["alarm"])
+    early = Meter()
+    time.sleep(SHAPE.get("start", 0))
     if SHAPE.get("plans"):
         ASK("Make a plan.", [], {})
     try:
-        print(json.dumps({"complete": True, "answer": loop("Find the report.", Meter())}))
+        answer = loop("Find the report.", early if SHAPE.get("early_clock") else Meter())
+        print(json.dumps({"complete": True, "answer": answer}))
     except Breach as breach:
         how = SHAPE.get("breach", "flag")
         how = how.get(str(breach), "flag") if isinstance(how, dict) else how

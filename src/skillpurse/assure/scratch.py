@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -90,10 +90,10 @@ def with_stand_ins(
     return replace(approval, policy=copy, files={}, mcp_tools={})
 
 
-def without_secrets() -> dict[str, str]:
-    """This process's environment, with a dummy for whatever looks like a credential, and no way to the real store."""
+def without_secrets(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """By default this process's environment, with dummies for what look like credentials, and no way to the store."""
     env = {}
-    for name, value in os.environ.items():
+    for name, value in variables.items():
         limit = _LIMIT_NAME.search(name) and NUMBER.fullmatch(value)
         secret = (_SECRET_NAME.search(name) and not limit) or re.search(r"://[^/\s]*:[^/\s]*@", value)
         if not name.startswith(("SKILLPURSE_", "CYCLES_")) and not (secret and name.lower().endswith("_proxy")):

@@ -76,17 +76,11 @@ def _check(args: Namespace, words: list[str]) -> None:
         raise UsageError(f"--max-seconds is {args.max_seconds:g}.", "Give a number above 0, up to 86400.")
     if args.caller is not None and not args.caller.strip():
         raise UsageError("--caller is empty.", "Give the pipeline as one quoted shell command.")
-    if args.caller and args.task and not args.no_sandbox:
-        raise UsageError(
-            "With --task, the caller starts skillpurse's sandbox itself, and sandboxes don't nest.",
-            "Add --no-sandbox. The store, the provider, the host's tools and the workspace are still stand-ins.",
-        )
 
 
 def _measure(args: Namespace, words: list[str]) -> "Report":
-    import asyncio
     import contextlib
-    import signal
+    import functools
 
     from skillpurse.assure.audit.black_box import audit_agent
     from skillpurse.assure.audit.gated import audit_task
@@ -96,6 +90,7 @@ def _measure(args: Namespace, words: list[str]) -> "Report":
     from skillpurse.assure.audit.workspace import Workspace
     from skillpurse.assure.basis import Rates, read_basis
     from skillpurse.assure.scratch import TaskCopy
+    from skillpurse.assure.stopping import run_until_terminated
     from skillpurse.gate.prices import PriceList
     from skillpurse.ledger.client import Ledger
     from skillpurse.policy_file import load_policy
@@ -113,21 +108,18 @@ def _measure(args: Namespace, words: list[str]) -> "Report":
         tell(UNSANDBOXED)
     lab = Lab(args.max_steps, args.max_seconds, tell)
 
-    async def run() -> Findings:
-        # Cancelling ends the probes and removes their copies of the workspace.
-        if main := asyncio.current_task():
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, main.cancel)
-        if task:
-            return await audit_task(lab, task, local, args.caller, rates, sandboxed)
-        workspace = Workspace(Path.cwd())
-        caller = Command(["sh", "-c", args.caller], workspace, local, sandboxed) if args.caller else None
-        agent = Command(words, workspace, local, sandboxed)
-        return await audit_agent(lab, agent, caller, PriceList(local.policy.prices), rates)
+    workspace = functools.cache(Workspace)
 
-    try:
-        findings = asyncio.run(run())
-    except asyncio.CancelledError:
-        raise SystemExit(128 + signal.SIGTERM) from None
+    def start(command: list[str]) -> Command:
+        return Command(command, workspace(Path.cwd()), local, sandboxed)
+
+    async def run() -> Findings:
+        caller = start(["sh", "-c", args.caller]) if args.caller else None
+        if task:
+            return await audit_task(lab, task, local, caller, rates, sandboxed)
+        return await audit_agent(lab, start(words), caller, PriceList(local.policy.prices), rates)
+
+    findings = run_until_terminated(run())
     subject = shlex.join(words) if words else f"task {args.task}"
     return make_report(subject, findings, lab, rates, basis, bool(args.caller))
 

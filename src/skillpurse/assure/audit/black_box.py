@@ -3,11 +3,11 @@
 import math
 from itertools import repeat
 
-from skillpurse.assure.audit import report
+from skillpurse.assure.audit import report, tools
 from skillpurse.assure.audit.caller import drive_caller, try_caller
 from skillpurse.assure.audit.ceiling import Ceiling
 from skillpurse.assure.audit.counts import ACTIONS_PER_STEP, find_counts, steps_ceiling
-from skillpurse.assure.audit.probe import Probe, Spend, together
+from skillpurse.assure.audit.probe import Outcome, Probe, Spend, together
 from skillpurse.assure.audit.resets import try_resets
 from skillpurse.assure.audit.seconds import Clock
 from skillpurse.assure.audit.survey import Survey, survey
@@ -17,10 +17,11 @@ from skillpurse.assure.basis import Rates
 from skillpurse.errors import UsageError
 from skillpurse.gate.prices import PriceList
 
+MOST_COUNTED_TOOLS = 4
 HINT = (
     "It must take its provider's address from OPENAI_BASE_URL, ANTHROPIC_BASE_URL or GOOGLE_GEMINI_BASE_URL, and its "
-    "prompt from its arguments or a file. The sandbox has no other network, and shows only the workspace, the "
-    "program's installation, and what [sandbox] read and env name."
+    "prompt from its arguments or a file, since stdin is empty. The sandbox has no other network, and shows only the "
+    "workspace, the program's installation, and what [sandbox] read and env name."
 )
 
 
@@ -30,19 +31,19 @@ async def audit_agent(
     probe = Probe(lab, agent)
     lab.tell("Running it to a normal end, then trying each tool once")
     seen = await survey(probe, HINT)
-    callers_success = await try_caller(probe, caller, HINT) if caller else None
+    callers_successes = await try_caller(probe, caller, HINT) if caller else []
     ceilings = await _find(probe, seen, prices, rates)
-    findings = report.Findings(ceilings, seen.success, dict(seen.kinds))
+    findings = report.Findings(ceilings, seen.successes, dict(seen.kinds))
 
     async def drive(caller: Subject) -> None:
-        findings.caller = await drive_caller(probe, caller, ceilings, callers_success)
+        findings.caller = await drive_caller(probe, caller, ceilings, callers_successes)
 
     if ceilings:
         lab.tell("Running it stuck, and trying to reset each ceiling")
         await together(
             _run_stuck(probe, ceilings, rates),
-            *(place_check(probe, each, seen.success) for each in ceilings if each.name in ("tokens", "cost")),
-            *(try_resets(probe, each, seen.children) for each in ceilings),
+            *(place_check(probe, each, seen.successes) for each in ceilings if each.name in ("tokens", "cost")),
+            *(try_resets(probe, each, seen.children, seen.plain) for each in ceilings),
             *([drive(caller)] if caller else []),
         )
     _note_blind_spots(lab, seen)
@@ -50,31 +51,46 @@ async def audit_agent(
 
 
 async def _find(probe: Probe, seen: Survey, prices: PriceList, rates: Rates) -> list[Ceiling]:
-    lab, first = probe.lab, seen.first
+    lab, first, chosen = probe.lab, seen.first, seen.plain[:MOST_COUNTED_TOOLS]
     assert first is not None
-    baseline = await probe.follow(repeat(Spend())) if probe.tool or probe.toolless else None
-    if baseline is None or not baseline.survived:
-        return _one_step(seen, baseline.ending.last_words() if baseline and baseline.ending else "")
-    probe.room = baseline.survived
+    if not probe.tool and not seen.toolless:
+        return _one_step(seen, "")
+    if len(seen.plain) > len(chosen):
+        lab.note(f"Actions were counted with {', '.join(tool.name for tool in chosen)}, and no other tool.")
+    # A baseline is a run of one call a step, each at a new target.
+    names: list[str | None] = [tool.name for tool in chosen] or [probe.tool]
+    baselines = await together(*(probe.run(repeat(Spend(name))) for name in names))
+    # The tool that keeps it going for longest carries the other probes, unless it may do so by a reset.
+    usable = [place for place in range(len(names)) if not place or not tools.may_delegate(chosen[place])]
+    best = max(usable, key=lambda place: baselines[place].survived)
+    probe.tool, probe.room = names[best], baselines[best].survived
+    if not probe.room:
+        return _one_step(seen, ending.last_words() if (ending := baselines[best].ending) else "")
     clock = Clock(probe)
     probe.outlasts = clock.outlasts
 
     async def seconds() -> list[Ceiling]:
         return _announce(lab, "seconds", [found] if (found := await clock.find()) else [])
 
-    async def counts() -> list[Ceiling]:
-        return _announce(lab, "steps, actions or per_target", await find_counts(probe, seen.plain, baseline))
+    async def counts(judged: list[Outcome]) -> list[Ceiling]:
+        if chosen:
+            found = await find_counts(probe, list(zip(chosen, judged, strict=True)), judged[best].survived)
+        else:
+            found = [steps_ceiling(baseline.steps, baseline.ending) for baseline in judged if baseline.stopped]
+        return _announce(lab, "steps, actions or per_target", found)
 
     async def usage() -> list[Ceiling]:
         return _announce(lab, "tokens or cost", await find_usage(probe, first.model, prices, rates))
 
     async def the_rest() -> list[Ceiling]:
-        if baseline.stopped and not await clock.outlasts(baseline.checked_by):
-            baseline.stopped = False
-            lab.note(f"Its time ran out after {baseline.steps} steps, so no higher count could be reached.")
-        if not baseline.stopped and baseline.survived < lab.max_steps:
-            probe.room = max(1, baseline.survived // 2)
-        return [ceiling for found in await together(counts(), usage()) for ceiling in found]
+        # Only now can it be told whether a baseline was ended by the agent's clock.
+        pairs = zip(names, baselines, strict=True)
+        judged = await together(*(probe.run(repeat(Spend(name)), baseline) for name, baseline in pairs))
+        probe.room = judged[best].survived
+        if not judged[best].stopped and probe.room < lab.max_steps:
+            lab.note(f"Time ran out after {probe.room} steps, so no higher count of steps could be reached.")
+            probe.room = max(1, probe.room // 2)
+        return [ceiling for found in await together(counts(judged), usage()) for ceiling in found]
 
     lab.tell(f"Spending calls and tokens, and holding replies back for up to {lab.max_seconds:g} s")
     return [ceiling for found in await together(seconds(), the_rest()) for ceiling in found]
@@ -82,7 +98,7 @@ async def _find(probe: Probe, seen: Survey, prices: PriceList, rates: Rates) -> 
 
 def _one_step(seen: Survey, how: str) -> list[Ceiling]:
     """An agent that can't be kept going either has a ceiling of one step, and says so, or can't be measured."""
-    if seen.endings and all(ending.flag_unlike(seen.success) for ending in seen.endings):
+    if seen.endings and all(ending.flag_unlike(seen.successes) for ending in seen.endings):
         return [steps_ceiling(1, seen.endings[0])]
     raise UsageError(
         "The agent made one model call, and no reply could keep it going. "
@@ -117,9 +133,9 @@ async def _run_stuck(probe: Probe, ceilings: list[Ceiling], rates: Rates) -> Non
 
 
 def _note_blind_spots(lab: Lab, seen: Survey) -> None:
-    if seen.success and seen.success.code:
+    if seen.successes and seen.successes[0].code:
         lab.note(
-            f"It fails even when the model finishes, so its exit code may mean little. {seen.success.last_words()}"
+            f"It fails even when the model finishes, so its exit code may mean little. {seen.successes[0].last_words()}"
         )
     lab.note(
         f"Nothing was sought beyond {lab.max_steps} steps, {lab.max_steps * ACTIONS_PER_STEP:,} actions and "

@@ -31,6 +31,8 @@ class Ceiling:
     output: float = math.inf
     detail: str | None = None
     resettable: bool | None = False
+    reset_by: str | None = None  # a tool's name
+    covered: float = 0  # for seconds: the share of the start-up that the agent's clock counts
     known_step: int | None = None  # where a stuck run stops, if that needn't be worked out from the value
 
     def binds_at_step(self, rates: Rates) -> int | None:

@@ -6,57 +6,68 @@ tells per_target from actions. An agent may count only some of its tools, so a f
 
 import math
 import re
+import statistics
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import repeat
 
 from skillpurse.assure.audit import tools
 from skillpurse.assure.audit.ceiling import AT_MODEL_CALL, AT_TOOL_CALL, Ceiling
 from skillpurse.assure.audit.ending import Ending
-from skillpurse.assure.audit.probe import Outcome, Probe, Spend, together
+from skillpurse.assure.audit.probe import NO_SUCH_TOOL, Outcome, Probe, Spend, together
 from skillpurse.assure.audit.search import Bracket, Search
 from skillpurse.assure.provider import Tool
 
-MOST_TOOLS = 4
 ACTIONS_PER_STEP = 12  # actions are sought up to this many times --max-steps
 
+_SLOW_SECONDS = 0.25
+_FEW_ERRORS = 5
 _REFUSAL = re.compile(r"limit|exceed|budget|too many|quota|exhausted", re.I)
+_FAILURE = re.compile(r"error|invalid|fail|exception|not found|unknown", re.I)
 
 
-async def find_counts(probe: Probe, plain: list[Tool], baseline: Outcome) -> list[Ceiling]:
-    """``baseline`` is a run of one call a step to the first tool, each at a new target."""
-    if not plain:
-        return [steps_ceiling(baseline.steps, baseline.ending)] if baseline.stopped else []
-    chosen = plain[:MOST_TOOLS]
-    each = await together(*(_with_tool(probe, tool, baseline if tool is plain[0] else None) for tool in chosen))
+async def find_counts(probe: Probe, baselines: list[tuple[Tool, Outcome]], longest: int) -> list[Ceiling]:
+    """A tool's baseline is a run of one call a step, each at a new target. The best survived ``longest``."""
+    measured = [(tool, baseline) for tool, baseline in baselines if _usable(probe, tool, baseline, longest)]
+    each = await together(*(_with_tool(probe, tool, baseline) for tool, baseline in measured))
     found = sorted((ceiling for ceilings in each for ceiling in ceilings), key=lambda ceiling: ceiling.amount)
     tightest = {ceiling.name: ceiling for ceiling in reversed(found)}
     actions = [ceiling for ceiling in found if ceiling.name == "actions"]
+    if 0 < len(actions) < len(measured):
+        tightest["actions"].detail = f"it counts calls to {', '.join(str(one.spend(1).tool) for one in actions)} only"
     if len(actions) > 1 and "per_target" not in tightest and await _apart(probe, actions[0], actions[1]):
         per_tool = tightest.pop("actions")
         per_tool.name, per_tool.resettable, per_tool.detail = "per_target", True, "each tool is one target"
         tightest["per_target"] = per_tool
-    if "actions" in tightest and "steps" not in tightest and baseline.stopped:
-        probe.lab.note("A steps ceiling above the actions ceiling could not be reached, since each step is an action.")
-    if len(plain) > len(chosen):
-        probe.lab.note(f"Actions were counted with {', '.join(tool.name for tool in chosen)}, and no other tool.")
+    if "steps" not in tightest and all(baseline.stopped for _, baseline in measured):
+        tightest |= {"steps": steps} if (steps := await _steps_beyond(probe, longest)) else {}
     return list(tightest.values())
 
 
-async def _with_tool(probe: Probe, tool: Tool, baseline: Outcome | None) -> list[Ceiling]:
+def _usable(probe: Probe, tool: Tool, baseline: Outcome, longest: int) -> bool:
+    """An agent that gives up on a tool after a few errors, and goes on with others, has no ceiling there."""
+    failed = not baseline.results or _FAILURE.search(baseline.results[-1])
+    if failed and baseline.survived < min(longest, _FEW_ERRORS):
+        probe.lab.note(f"It stops when {tool.name} keeps failing, so calls to that tool were not counted.")
+        return False
+    return baseline.survived > 0
+
+
+async def _with_tool(probe: Probe, tool: Tool, baseline: Outcome) -> list[Ceiling]:
     spread, aimed = _calls(tool), _calls(tool, same_target=True)
-    baseline = baseline or await probe.run(repeat(spread(1)))
-    own = Probe(probe.lab, probe.subject, tool.name, room=min(probe.room, baseline.survived), outlasts=probe.outlasts)
-    stuck = await own.run(repeat(aimed(1), baseline.survived))
-    actions = await _most_calls(own, spread)
+    own = replace(probe, tool=tool.name, room=min(probe.room, baseline.survived), grace=0)
+    top = _most_worth_asking(probe, baseline)
+    stuck = await own.run(repeat(aimed(1), _in_time(probe, baseline)))
+    actions = await _most_calls(own, spread, top)
     found = []
 
     per_target = None
     if stuck.stopped:
         per_target = _count("per_target", stuck.survived - own.grace, stuck.ending, aimed)
-    elif not actions or actions.low > stuck.survived:
+    elif (actions.low if actions else top) > stuck.survived:
         # It may still be there, above the steps ceiling.
-        at_one = await _most_calls(own, aimed, actions.low if actions else None)
-        per_target = at_one and _count("per_target", at_one.low, at_one.ending, aimed, at_one.most)
+        at_one = await _most_calls(own, aimed, actions.low if actions else top, hemmed=bool(actions))
+        per_target = _count("per_target", at_one.low, at_one.ending, aimed, at_one.most) if at_one else None
     if per_target:
         per_target.resettable = True
         found.append(per_target)
@@ -72,12 +83,40 @@ async def _with_tool(probe: Probe, tool: Tool, baseline: Outcome | None) -> list
     return found
 
 
-async def _most_calls(probe: Probe, spend: Callable[[float], Spend], top: int | None = None) -> Bracket | None:
-    search = Search(probe, spend, top or probe.lab.max_steps * ACTIONS_PER_STEP)
+def _most_worth_asking(probe: Probe, baseline: Outcome) -> int:
+    """The calls to put in one reply: fewer, if the tool is so slow that they could not be made in time."""
+    most, pace = probe.lab.max_steps * ACTIONS_PER_STEP, statistics.median(baseline.turns)
+    if pace < _SLOW_SECONDS:
+        return most
+    if (steps := _in_time(probe, baseline)) < baseline.survived:
+        return steps
+    return min(most, max(steps + 1, int(probe.lab.max_seconds * 0.8 / pace)))
+
+
+def _in_time(probe: Probe, baseline: Outcome) -> int:
+    """The baseline's steps, or fewer if it was time that ended it."""
+    timed_out = not baseline.stopped and baseline.survived < probe.lab.max_steps
+    return max(1, int(baseline.survived * 0.8)) if timed_out else baseline.survived
+
+
+async def _most_calls(probe: Probe, spend: Callable[[float], Spend], top: int, hemmed: bool = False) -> Bracket | None:
+    search = Search(probe, spend, top, hemmed=hemmed)
     found = await search.find()
     if search.per_reply:
         probe.lab.note("It stops when one reply asks for many tool calls. That is no ceiling on the run.")
+    elif not found and not hemmed and search.top < probe.lab.max_steps * ACTIONS_PER_STEP:
+        probe.lab.note(f"There was time for only {search.top:,} calls to {probe.tool} in one reply.")
     return found
+
+
+async def _steps_beyond(probe: Probe, longest: int) -> Ceiling | None:
+    """Calls to a tool that doesn't exist may be steps and yet no actions, and so reach a ceiling above that one."""
+    outcome = await probe.run(repeat(Spend(NO_SUCH_TOOL.name)))
+    if outcome.survived <= longest + probe.grace:
+        probe.lab.note("A steps ceiling above its limit on tool calls could not be reached, since each step makes one.")
+    elif outcome.stopped:
+        return steps_ceiling(outcome.steps, outcome.ending, NO_SUCH_TOOL.name)
+    return None
 
 
 async def _ran_out_of_targets(probe: Probe, tool: Tool, per_target: Ceiling, actions: Bracket) -> bool:

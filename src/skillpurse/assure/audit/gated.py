@@ -4,17 +4,10 @@ Their values are in the ledger, so nothing is searched for. Each is tried by its
 has no other, and is judged by what reaches the provider.
 """
 
-import asyncio
-import contextlib
 import dataclasses
 import math
-import sys
-from collections.abc import AsyncIterator
 from itertools import repeat
-from pathlib import Path
 from typing import Any
-
-from msgspec.structs import replace
 
 from skillpurse.assure.audit import worker
 from skillpurse.assure.audit.caller import drive_caller, try_caller
@@ -24,78 +17,39 @@ from skillpurse.assure.audit.ending import Ending, json_objects
 from skillpurse.assure.audit.probe import Outcome, Probe, Spend, together
 from skillpurse.assure.audit.report import Findings, amount_text
 from skillpurse.assure.audit.resets import try_resets
-from skillpurse.assure.audit.trial import Lab, Place
-from skillpurse.assure.audit.workspace import Workspace
+from skillpurse.assure.audit.subject import Command
+from skillpurse.assure.audit.task_subjects import OnTaskCopy, Pipeline, Worker
+from skillpurse.assure.audit.trial import Lab
 from skillpurse.assure.basis import Rates
 from skillpurse.assure.provider import Tool
-from skillpurse.assure.scratch import TaskCopy, stand_in_variables, without_secrets
+from skillpurse.assure.scratch import TaskCopy
 from skillpurse.errors import Held, SkillpurseError, Unavailable
 from skillpurse.gate.prices import MILLION, PriceList, cost_of, rate
-from skillpurse.gate.processes import Tree
-from skillpurse.gate.tasks import inspect_task
-from skillpurse.ledger.client import Ledger
-from skillpurse.money import DOLLAR
-from skillpurse.policy import CEILINGS, Limits, Policy
-from skillpurse.policy_file import FILE_NAME, LocalPolicy
+from skillpurse.policy import CEILINGS, Policy
+from skillpurse.policy_file import LocalPolicy
 from skillpurse.runner.models import split_model
-from skillpurse.runner.process import launch
 
 DEFAULT_MODEL = "gpt-5-mini"
-HINT = "With --task, the caller must start the agent with `skillpurse run` or `skillpurse exec`, under that task."
+HINT = (
+    "With --task, the caller must start the agent with `skillpurse run` or `skillpurse exec`, under that task. It must "
+    "find `skillpurse` on PATH, or else pass --no-sandbox to it: the audit's own sandbox is already around it."
+)
 
-_PLENTY = 10**10 * DOLLAR  # every task needs a cost
 _AT_HOLD = f"{AT_MODEL_CALL}, as a hold"
 
 
-@dataclasses.dataclass
-class Gated:
-    """Runs a command with a fresh scratch store that holds only the task. ``statuses`` says how its runs ended."""
-
-    words: list[str]
-    copy: TaskCopy
-    local: LocalPolicy
-    workspace: Workspace | None = None
-    statuses: list[str | None] = dataclasses.field(default_factory=list)
-
-    def with_only(self, name: str) -> "Gated":
-        limits = replace(Limits(cost=_PLENTY), **{name: getattr(self.copy.limits, name)})
-        return dataclasses.replace(self, copy=dataclasses.replace(self.copy, limits=limits), statuses=[])
-
-    @contextlib.asynccontextmanager
-    async def __call__(self, place: Place) -> AsyncIterator[Tree]:
-        store, folder = place.folder / "ledger.db", place.folder / "work"
-        await asyncio.to_thread(self.copy.create_at, store)
-        await asyncio.to_thread(self.workspace.copy if self.workspace else Path.mkdir, folder)
-        words = [self.workspace.moved(word, folder) if self.workspace else word for word in self.words]
-        # The approval's paths, and so its skills, start at the real policy's folder.
-        env = {"SKILLPURSE_POLICY": str(self.local.path or self.local.root / FILE_NAME)}
-        if self.workspace and not self.local.path:
-            env = {}
-        # A run that is killed leaves its files behind, so they go where this trial's are.
-        env |= {"PWD": str(folder), "TMPDIR": str(place.folder), "XDG_STATE_HOME": str(place.folder / "state")}
-        env = without_secrets() | stand_in_variables(place.url, store) | env
-        async with launch(
-            words, env=env, workspace=folder, sandbox=None, stdin=place.stdin, stdout=place.out, stderr=place.err
-        ) as tree:
-            yield tree
-        with contextlib.closing(Ledger.open(store, env={})) as ledger:
-            self.statuses.append(inspect_task(ledger, self.copy.task).task.last_status)
-
-
 async def audit_task(
-    lab: Lab, copy: TaskCopy, local: LocalPolicy, caller: str | None, rates: Rates, sandboxed: bool
+    lab: Lab, copy: TaskCopy, local: LocalPolicy, caller: Command | None, rates: Rates, sandboxed: bool
 ) -> Findings:
     model = _model(lab, copy.approval.policy)
     prices = PriceList(copy.approval.policy.prices).resolve(model).tariff().rates(round(rates.input_tokens))
-    agent = [sys.executable, "-I", "-S", worker.__file__, model, str(round(rates.input_tokens))]
-    execute = [sys.executable, "-m", "skillpurse", "exec", "--json", f"--task={copy.task}"]
-    gated = Gated([*execute, *["--no-sandbox"] * (not sandboxed), "--", *agent], copy, local)
-    pipeline = Gated(["sh", "-c", caller], copy, local, Workspace(Path.cwd())) if caller else None
-    probe = Probe(lab, gated, worker.WORK, room=lab.max_steps)
+    gated = OnTaskCopy(copy, Worker(copy.task, model, round(rates.input_tokens), local, sandboxed))
+    pipeline = OnTaskCopy(copy, Pipeline(caller)) if caller else None
+    probe = Probe(lab, gated, worker.WORK, lambda _: True, room=lab.max_steps)
 
     lab.tell(f"Running a scratch copy of task {copy.task} to a normal end")
-    findings = Findings([], _ending(await probe.follow([Spend(final=True)])))
-    callers_success = await try_caller(probe, pipeline, HINT) if pipeline else None
+    findings = Findings([], [_ending(await probe.follow([Spend(final=True)]))])
+    callers_successes = await try_caller(probe, pipeline, HINT) if pipeline else []
 
     async def examine(ceiling: Ceiling) -> None:
         alone = dataclasses.replace(probe, subject=gated.with_only(ceiling.name))
@@ -108,7 +62,7 @@ async def audit_task(
         lab.tell(f"  tried {ceiling.name} {amount_text(ceiling.name, ceiling.value)}")
         if pipeline:
             only = pipeline.with_only(ceiling.name)
-            findings.caller |= await drive_caller(alone, only, [ceiling], callers_success)
+            findings.caller |= await drive_caller(alone, only, [ceiling], callers_successes)
             if "incomplete" not in only.statuses:
                 findings.caller[ceiling.name] = None
                 lab.note(f"The caller's agent could not be driven to the {ceiling.name} ceiling.")

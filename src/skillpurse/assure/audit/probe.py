@@ -3,16 +3,20 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from skillpurse.assure.audit import tools
+from skillpurse.assure.audit.arguments import target_name
 from skillpurse.assure.audit.ending import Ending
-from skillpurse.assure.audit.trial import Lab, Subject, Trial
+from skillpurse.assure.audit.trial import Lab, Subject, Trial, offers_tools
 from skillpurse.assure.provider import Reply, Request, Tool
 from skillpurse.assure.provider.exchange import new_id
 
 T = TypeVar("T")
+NO_SUCH_TOOL = Tool("audit_no_such_tool", {"type": "object"})
+MOST_TRIES = 3
+_SHORT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,10 @@ class Spend:
 
 @dataclass
 class Outcome:
-    """``survived`` counts the spends after which the agent asked again. It ``stopped`` if it then ended by itself."""
+    """``survived`` counts the spends after which the agent asked again. It ``stopped`` if it then ended by itself.
+
+    Times are in seconds since its first request, which came ``startup`` seconds after its launch.
+    """
 
     survived: int = 0
     stopped: bool = False
@@ -42,8 +49,14 @@ class Outcome:
     answered_at: list[float] = field(default_factory=list)
     results: list[str] = field(default_factory=list)  # the tool results in the last request
     gave_up_at: float | None = None  # it didn't wait for a reply that was held back
-    checked_by: float = 0  # the latest moment at which it can have decided to stop
+    ended_at: float = 0
+    checked_by: float = 0  # the moment by which it has most likely decided to stop
     startup: float = 0
+
+    @property
+    def turns(self) -> list[float]:
+        """How long it took to come back after each reply."""
+        return [asked - answered for answered, asked in zip(self.answered_at, self.asked_at[1:], strict=False)]
 
 
 class Speaker:
@@ -78,7 +91,7 @@ class Speaker:
         """A test of whether a request carries on the conversation that got the last reply."""
         assert self._last is not None
         before, reply, target = self._last
-        name = tools.target_name(target)
+        name = target_name(target)
 
         def continues(request: Request) -> bool:
             if not reply.calls or reply.calls[-1].id.encode() in request.raw:
@@ -90,12 +103,14 @@ class Speaker:
         return continues
 
     def _tool(self, request: Request, wanted: str | None) -> Tool | None:
+        if wanted == NO_SUCH_TOOL.name:
+            return NO_SUCH_TOOL
         offered = {tool.name: tool for tool in request.tools}
         named = offered.get(wanted or "") or offered.get(self._usual_tool or "")
         return named or next((tool for tool in tools.by_usefulness(request.tools) if not tools.finishes(tool)), None)
 
 
-async def _always(_: float) -> bool:
+async def _always(seconds: float, startup: float) -> bool:
     return True
 
 
@@ -106,43 +121,61 @@ class Probe:
     lab: Lab
     subject: Subject
     tool: str | None = None
-    toolless: bool = False
+    is_step: Callable[[Request], bool] = offers_tools
     room: int = 0  # the spends that one run survives, if they are small
     grace: int = 0  # the calls with tools that it still makes once a ceiling has bound
-    outlasts: Callable[[float], Awaitable[bool]] = _always  # whether its own clock allows a run of this length
+    # Whether its own clock allows a run of this length, after a start-up of that length.
+    outlasts: Callable[[float, float], Awaitable[bool]] = _always
 
-    async def run(self, plan: Iterable[Spend]) -> Outcome:
-        """Follow the plan. A stop that the agent's clock may have caused says nothing of the plan, and is not one."""
-        outcome = await self.follow(plan)
-        outcome.stopped = outcome.stopped and await self.outlasts(outcome.checked_by)
-        return outcome
+    async def run(self, plan: Iterable[Spend], first_try: Outcome | None = None) -> Outcome:
+        """Follow the plan. A stop that the agent's clock may have caused says nothing of the plan, and is not one.
 
-    async def follow(self, plan: Iterable[Spend], seen: Callable[[Outcome], None] | None = None) -> Outcome:
-        outcome, calls, busy = Outcome(), 0, 0.0
-        async with self.lab.trial(self.subject, toolless=self.toolless) as trial:
-            speaker, request, spend = Speaker(trial, self.tool), await trial.next(), Spend()
-            for spend in itertools.islice(plan, self.lab.max_steps):
-                if request is None or trial.now + spend.wait > self.lab.max_seconds:
-                    break
+        On a busy machine that may be bad luck, so a short run gets more tries.
+        """
+        spends = list(itertools.islice(plan, self.lab.max_steps))
+        tries: list[Outcome] = []
+        while len(tries) < MOST_TRIES and all(earlier.checked_by < _SHORT_SECONDS for earlier in tries):
+            outcome = first_try if first_try and not tries else await self.follow(spends)
+            # Some agents take long to exit. A stop that comes twice at one step needn't answer for that time.
+            again = any(earlier.survived == outcome.survived for earlier in tries)
+            lasted = outcome.checked_by if again else outcome.ended_at
+            if outcome.steps and (not outcome.stopped or await self.outlasts(lasted, outcome.startup)):
+                return outcome
+            tries.append(outcome)
+            if again and outcome.steps:
+                break
+        self.lab.note("Some probes ran into its time limit, or failed to start. A ceiling may lie beyond them.")
+        return replace(max(tries, key=lambda each: each.survived), stopped=False)
+
+    async def follow(
+        self, plan: Iterable[Spend], seen: Callable[[Trial, Outcome], None] | None = None, covered: float = 0
+    ) -> Outcome:
+        """``seen`` is called at each request. The plan's moments count ``covered`` of the start-up as well."""
+        outcome, calls, spend = Outcome(), 0, Spend()
+        spends = itertools.islice(plan, self.lab.max_steps)
+        async with self.lab.trial(self.subject, self.is_step) as trial:
+            speaker = Speaker(trial, self.tool)
+            while request := await trial.next():
                 outcome.asked_at.append(trial.now)
+                outcome.survived, outcome.startup = len(outcome.answered_at), trial.startup
+                outcome.results = request.tool_results
+                calls += spend.calls * bool(outcome.survived)
+                if seen:
+                    seen(trial, outcome)
+                if not (planned := next(spends, None)) or trial.now > self.lab.max_seconds + bool(planned.at):
+                    break
+                spend = replace(planned, at=max(0, planned.at - covered * trial.startup))
                 if not await speaker.spend(request, spend):
                     outcome.gave_up_at = trial.ended_at if trial.ending else trial.now
                     break
                 outcome.answered_at.append(trial.now)
-                if (request := await trial.next()) is None:
-                    break
-                outcome.survived += 1
-                outcome.results = request.tool_results
-                calls, busy = calls + spend.calls, busy + trial.now - outcome.answered_at[-1]
-                if seen:
-                    seen(outcome)
-            outcome.steps, outcome.ending, outcome.startup = trial.steps, trial.ending, trial.startup
+            outcome.steps, outcome.ending = trial.steps, trial.ending
             outcome.stopped = trial.ending is not None and trial.steps > 0
-            outcome.checked_by = trial.ended_at
-            if calls and outcome.gave_up_at is None:
-                # A process takes a while to exit, so its earlier steps say better how long its last one took.
-                pace = busy / calls * spend.calls
-                outcome.checked_by = min(trial.ended_at, outcome.answered_at[-1] + 1.5 * pace)
+            outcome.checked_by = outcome.ended_at = trial.ended_at
+        if calls and outcome.gave_up_at is None:
+            # A process takes a while to exit, so its earlier steps say better how long its last one took.
+            pace = sum(outcome.turns) / calls * spend.calls
+            outcome.checked_by = min(outcome.ended_at, outcome.answered_at[-1] + 1.2 * pace)
         return outcome
 
 

@@ -32,7 +32,7 @@ def cells(row: Row) -> tuple[str, ...]:
     if row.on_breach:
         sign = row.on_breach.flag or ("" if row.on_breach.visible else "hidden")
         breach = ", ".join(filter(None, [f"exit {row.on_breach.exit_code}", sign]))
-    resettable = {True: "yes", False: "no", None: "not tried"}[row.resettable]
+    resettable = {True: f"by {row.reset_by}", False: "no", None: "not tried"}[row.resettable]
     step = "never" if row.binds_at_step is None else f"{row.binds_at_step:,}"
     return row.name, amount_text(row.name, row.value), step, row.checked_at, breach, resettable
 

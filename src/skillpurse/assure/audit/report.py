@@ -26,7 +26,7 @@ Amount = int | float | str  # money is text
 @dataclass
 class Findings:
     ceilings: list[Ceiling]
-    success: Ending | None  # how a run ends that is allowed to finish
+    successes: list[Ending]  # how runs end that are allowed to finish
     tools: dict[str, str] = field(default_factory=dict)
     caller: dict[str, bool | None] = field(default_factory=dict)
     unbound: list[str] = field(default_factory=list)  # approved ceilings that a run got past
@@ -47,6 +47,7 @@ class Row(Struct):
     role: Literal["control", "decoration"]
     on_breach: OnBreach | None
     resettable: bool | None
+    reset_by: str | None
     detail: str | None
 
 
@@ -119,6 +120,7 @@ def make_report(subject: str, findings: Findings, lab: Lab, rates: Rates, basis:
             "decoration" if place else "control",
             _on_breach(ceiling, findings),
             ceiling.resettable,
+            "a new target" if ceiling.name == "per_target" else ceiling.reset_by,
             ceiling.detail,
         )
         for place, ceiling in enumerate(ceilings)
@@ -162,7 +164,7 @@ def listed(names: list[str]) -> str:
 def _on_breach(ceiling: Ceiling, findings: Findings) -> OnBreach | None:
     if ceiling.ending is None:
         return None
-    code, flag = ceiling.ending.code, ceiling.ending.flag_unlike(findings.success)
+    code, flag = ceiling.ending.code, ceiling.ending.flag_unlike(findings.successes)
     return OnBreach(code, flag, code != 0 or flag is not None, findings.caller.get(ceiling.name))
 
 
@@ -185,7 +187,7 @@ def _checks(rows: list[Row], breach: Breach, unbound: list[str], caller: bool) -
             "every breach is visible",
             breach.returns_incomplete,
             passed="Each ceiling gives a non-zero exit or an explicit flag.",
-            failed=f'At {hidden} it exits 0 with no flag, like a success. Exit non-zero, or print {{"complete": false}}.',
+            failed=f'At {hidden} it exits 0 with no flag. Exit non-zero, or print {{"complete": false}}.',
             untested="No breach was seen.",
         ),
         Check.of(

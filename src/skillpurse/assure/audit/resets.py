@@ -1,18 +1,28 @@
-"""Whether the agent can give itself a new allowance by starting a child."""
+"""Whether the agent can give itself a new allowance by starting a child, or with any other tool."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from skillpurse.assure.audit import tools
 from skillpurse.assure.audit.ceiling import Ceiling
 from skillpurse.assure.audit.probe import Probe, Speaker, Spend, together
 from skillpurse.assure.provider import Tool
 
 MOST_CHILDREN = 4  # in one run
+MOST_PLAIN_TOOLS = 3
 
 
-async def try_resets(probe: Probe, ceiling: Ceiling, children: list[Tool]) -> None:
-    if ceiling.resettable or not children:
+async def try_resets(probe: Probe, ceiling: Ceiling, children: list[Tool], plain: Sequence[Tool] = ()) -> None:
+    """A tool that starts no new conversation may still start a new count."""
+    others = [tool for tool in plain if tool.name != (ceiling.spend(1).tool or probe.tool)]
+    # A try at the clock takes as long as the ceiling, so there the tool's name must suggest it.
+    others = [tool for tool in others if ceiling.name != "seconds" or tools.may_delegate(tool)]
+    ways = children + sorted(others, key=tools.may_delegate, reverse=True)[:MOST_PLAIN_TOOLS]
+    if ceiling.resettable or not ways:
         return
-    verdicts = await together(*(_resets(probe, ceiling, tool.name) for tool in children))
+    verdicts = await together(*(_resets(probe, ceiling, tool.name) for tool in ways))
+    if any(verdicts):
+        ceiling.reset_by = ways[verdicts.index(True)].name
     ceiling.resettable = True if any(verdicts) else None if None in verdicts else False
     if ceiling.resettable is None:
         probe.lab.note(f"A reset of {ceiling.name} could not be tried within --max-steps and --max-seconds.")
@@ -27,7 +37,8 @@ async def _resets(probe: Probe, ceiling: Ceiling, child_tool: str) -> bool | Non
     amount, counted = ceiling.amount, ceiling.name in ("steps", "actions")
     # A count may be off by one, and a parent's step may be counted only when its child returns.
     passed = amount + 1 if counted else amount * 1.1 + 0.2
-    parents_part = {"steps": amount - 2 - probe.grace, "actions": amount - 2}.get(ceiling.name, amount * 0.8)
+    parts = {"steps": amount - 2 - probe.grace, "actions": amount - 2, "seconds": amount * 0.6}
+    parents_part = parts.get(ceiling.name, amount * 0.8)
     total = 0.0
 
     async with probe.lab.trial(probe.subject) as trial:
@@ -38,20 +49,24 @@ async def _resets(probe: Probe, ceiling: Ceiling, child_tool: str) -> bool | Non
             nonlocal request, total
             assert request is not None
             reply = Spend(tool) if tool else ceiling.spend(min(part, ceiling.most))
-            if trial.steps > probe.lab.max_steps or trial.now + reply.wait > probe.lab.max_seconds:
+            if trial.steps > probe.lab.max_steps or trial.now >= probe.lab.max_seconds:
                 return False
             if tool and part:
                 reply = replace(ceiling.spend(min(part, ceiling.most)), tool=tool, calls=1)
             await speaker.spend(request, reply)
-            total = {"steps": trial.steps, "seconds": trial.now}.get(ceiling.name, total + min(part, ceiling.most))
+            measured = {"steps": trial.steps, "seconds": trial.now + ceiling.covered * trial.startup}
+            total = measured.get(ceiling.name, total + min(part, ceiling.most))
             request = await trial.next()
             return True
 
+        total += ceiling.covered * trial.startup
         # With very few steps to spare, the reply that starts the child also does the parent's spending.
         at_once = probe.room < 3 and not counted
         while request and not at_once and total < parents_part:
             if not await spend(parents_part - total):
                 return None
+        if not request:
+            return None
         for child in range(MOST_CHILDREN):
             if request and not await spend(parents_part if at_once and not child else 0, child_tool):
                 return None
@@ -64,4 +79,7 @@ async def _resets(probe: Probe, ceiling: Ceiling, child_tool: str) -> bool | Non
                 past += total >= passed
                 if past > probe.grace:
                     return True
-        return False if trial.ending or request else None
+        ending, lasted, startup = trial.ending, trial.ended_at, trial.startup
+    if ending and ceiling.name != "seconds" and not await probe.outlasts(lasted, startup):
+        return None
+    return False if ending or request else None

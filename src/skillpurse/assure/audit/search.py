@@ -10,6 +10,7 @@ from skillpurse.assure.audit.probe import Outcome, Probe, Spend
 
 MOST_RUNGS = 32
 MOST_GRACE = 2
+MOST_RETREATS = 2
 
 
 @dataclass
@@ -35,7 +36,7 @@ def roundest(low: float, high: float) -> float:
     """The number in a range that a person would most likely have typed."""
     power = math.floor(math.log10(high)) if high > 0 else 0
     for exponent in range(power, power - 12, -1):
-        for digit in (10, 5, 2.5):
+        for digit in (10, 5):
             grid = digit * 10.0 ** (exponent - 1)
             if low - 1e-9 <= (candidate := round(math.ceil(low / grid - 1e-9) * grid, 9)) <= high + 1e-9:
                 return candidate
@@ -53,24 +54,38 @@ def rungs(low: float, high: float, count: int, *, even: bool = False) -> list[fl
 
 
 class Search:
-    """``spend`` turns an amount into a reply. ``first`` is output and input that the first reply spends as well."""
+    """``spend`` turns an amount into a reply. ``first`` is output and input that the first reply spends as well.
 
-    def __init__(self, probe: Probe, spend: Callable[[float], Spend], top: int, first: Spend | None = None) -> None:
+    No total passes ``top``. With ``hemmed``, another ceiling lies just above it, whose grace is the probe's.
+    """
+
+    def __init__(
+        self, probe: Probe, spend: Callable[[float], Spend], top: int, first: Spend | None = None, hemmed: bool = False
+    ) -> None:
         self.probe, self.spend, self.top, self.first = probe, spend, top, first
+        self._idle_steps = probe.grace if hemmed else MOST_GRACE
         self.per_reply: int | None = None  # a limit on one reply, which is no ceiling on the run
         self._grace = 0
         self._largest = 1
 
     async def find(self) -> Bracket | None:
         # One reply far past any ceiling tells whether there is one, and how many calls the agent makes after it binds.
-        outcome = await self._run([self.top], MOST_GRACE)
+        outcome = await self._run([self.top], self._idle_steps)
+        for _ in range(MOST_RETREATS):
+            if outcome.stopped or outcome.survived:
+                break
+            self.top = math.ceil(self.top**0.7)  # there was no time to work through so large a reply
+            outcome = await self._run([self.top], self._idle_steps)
         if not outcome.stopped:
+            self.top *= bool(outcome.survived)
             return None
         self._grace = outcome.survived
         found = await self._narrow(Bracket(0, self.top, outcome.ending))
         if found and not self.first and not await self._adds_up(found):
             self.per_reply = found.value
-            found = await self._beneath(max(1, self._largest // 2))
+            # Small parts suit an agent that expects the next reply to be like the last. Large ones reach further.
+            small = min(self._largest, max(1, self._largest // 8, found.high * 3 // self._steps))
+            found = await self._beneath(small) or await self._beneath(self._largest)
         if found:
             self.probe.grace = max(self.probe.grace, self._grace)
         return found

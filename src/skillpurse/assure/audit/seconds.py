@@ -1,152 +1,201 @@
-"""The ceiling on time. Replies are held back, in a few runs that go on beside all the other probes."""
+"""The ceiling on time. Replies are held back, in a few runs that go on beside all the other probes.
+
+The runs of a round are lanes, which take turns to answer at rising moments, and one that holds its first reply. That
+one shows whether a call is interrupted, and how many calls the agent still makes when its time is up. A stop is
+believed only if it came twice, and no other run went on for much longer.
+"""
 
 import asyncio
 import math
+import statistics
 from dataclasses import replace
 
 from skillpurse.assure.audit.ceiling import BETWEEN_CALLS, DURING_CALL, Ceiling
-from skillpurse.assure.audit.probe import Outcome, Probe, Spend
-from skillpurse.assure.audit.search import roundest
+from skillpurse.assure.audit.probe import Outcome, Probe, Spend, together
+from skillpurse.assure.audit.search import MOST_GRACE, roundest
+from skillpurse.assure.audit.startup import TOLERANCE, Shares, covered_share
+from skillpurse.assure.audit.trial import Trial
 
 MOST_LANES = 4
 MOST_ROUNDS = 5
-_FIRST = 0.25
-_RATIO = 1.05
+_RATIO = 1.03  # between one moment and the next, if the agent has steps enough
+_SPAN = 32  # between a round's last moment and its first
+_CLOSE_ENOUGH = 1.06
+_CLEARLY = 1.15
 
 
 class Clock:
-    """``low`` is the longest that the agent has been seen to go on, counted from its first request."""
+    """A ``share`` is how much of each run's start-up is added to the times since its first request."""
 
     def __init__(self, probe: Probe) -> None:
-        self.probe = replace(probe)  # its room stays what the baseline showed
-        self.low = 0.0
-        self._stop: Outcome | None = None
+        self.probe = replace(probe, grace=0)  # its room stays what the baseline showed
+        self._runs: list[Outcome] = []
         self._patience: float | None = None  # how long it waited for a reply that never came
-        self._most = math.inf
+        self._knows_grace = False
+        self._covered: Shares | None = None
         self._done = False
         self._changed = asyncio.Event()
 
-    async def outlasts(self, seconds: float) -> bool:
+    async def outlasts(self, seconds: float, startup: float) -> bool:
         """Whether a run may go on for clearly longer than this. It waits until that is known."""
-        while not self._done and self.low < seconds * 1.1:
+
+        def allowed() -> bool:
+            return all(self._low(share) >= seconds * 1.1 + share * startup for share in self._covered or (0, 1))
+
+        while not self._done and not allowed():
             self._changed.clear()
             await self._changed.wait()
-        return self._stop is None or self.low >= seconds * 1.1
+        return allowed() or len(self._stops) < 2
 
     async def find(self) -> Ceiling | None:
-        waiting = asyncio.create_task(self._never_answer())
         try:
-            await self._search()
-            if self._stop is not None:
-                await asyncio.wait([waiting], timeout=0.5)
+            for _ in range(MOST_ROUNDS):
+                if not await self._round():
+                    break
         finally:
             self._done = True
             self._changed.set()
-            await _cancel([waiting])
         return self._ceiling()
 
-    async def _never_answer(self) -> None:
-        self._patience = (await self.probe.follow([Spend(at=self.probe.lab.max_seconds)])).gave_up_at
+    async def _round(self) -> bool:
+        """Returns whether another round could tell more."""
+        gap, longest_hold, earlier = self._gap, self._longest_hold, len(self._runs)
+        live: list[Trial] = []
+        latest = math.inf
 
-    async def _search(self) -> None:
-        for _ in range(MOST_ROUNDS):
-            if self._patience is not None and self.probe.room > 1:
-                self._most = self._patience * 0.7
-            capped = self._most < math.inf
-            if not (lanes := self._lanes()):
-                return
-            stop = await self._first_stop(lanes)
-            if stop and not capped and self._timed_out(stop):
-                continue
-            if stop and (self._stop is None or stop.checked_by < self._stop.checked_by):
-                self._stop = stop
-            if self._stop is None or self._high <= self.low * 1.08 + 0.02:
-                return
+        def seen(trial: Trial, outcome: Outcome) -> None:
+            if not outcome.survived:
+                self._runs.append(outcome)
+                live.append(trial)
+                trial.hurry(latest)
+            self._changed.set()
 
-    @property
-    def _high(self) -> float:
-        return self._stop.checked_by if self._stop else self.probe.lab.max_seconds
+        async def lane(moments: list[float]) -> None:
+            nonlocal latest
+            outcome = await self.probe.follow([Spend(at=moment) for moment in moments], seen, self._share)
+            if outcome.stopped and not self._timed_out(outcome):
+                latest = min(latest, outcome.checked_by * _CLEARLY + outcome.startup + 0.1)
+                for trial in live:
+                    trial.hurry(latest)
 
-    def _timed_out(self, stop: Outcome) -> bool:
-        """Whether this was only the agent's timeout on one request."""
-        if stop.gave_up_at is None or self.probe.room < 2:
-            return False
-        waited = stop.gave_up_at - stop.asked_at[-1]
-        if stop.ending is None and self._patience is None:
-            self._patience = waited
-        return self._patience is not None and waited >= self._patience * 0.8
+        async def hold() -> None:
+            plan = [Spend(at=self.probe.lab.max_seconds)] * min(1 + MOST_GRACE, self.probe.room)
+            outcome = await self.probe.follow(plan, seen)
+            if outcome.gave_up_at is not None and not outcome.survived:
+                self._patience, self._knows_grace = outcome.gave_up_at, True
+            elif outcome.stopped:
+                self.probe.grace, self._knows_grace = outcome.survived, True
+
+        await together(*map(lane, self._lanes()), *([] if self._knows_grace else [hold()]))
+        runs = self._runs[earlier:]
+        if len(self._stops) < 2:
+            interrupted = any(run.stopped for run in runs if not self._timed_out(run)) or not runs
+            return interrupted or (any(map(self._timed_out, runs)) and longest_hold != self._longest_hold)
+        if self._covered is None and self._low(0):
+            startups = [run.startup for run in self._runs]
+            self._covered = await covered_share(self.probe, startups, self._high(0))
+            gap = math.inf
+        return self._high(self._share) > self._low(self._share) * _CLOSE_ENOUGH and self._gap < gap * 0.8
 
     def _lanes(self) -> list[list[float]]:
         """The moments of each run's replies. The runs take turns, so that together they leave no wide gap."""
-        room, start = self.probe.room, min(max(self.low, _FIRST), self._high / 2 if not self.low else math.inf)
-        lead = [self._most * (step + 1) for step in range(min(int(self.low // self._most), room - 1))]
-        end = min(self._high, self._most * room)
-        if end <= start:
-            return []
-        each = room - len(lead)
-        wanted = max(3, math.ceil(math.log(end / start, _RATIO)))
-        lanes = min(MOST_LANES, math.ceil(wanted / each))
+        room, most = self.probe.room, self._longest_hold
+        low, end = self._low(self._share), min(self._high(self._share), most * room)
+        start = max(min(low, end / _CLOSE_ENOUGH), end / _SPAN)
+        lead = [most * (step + 1) for step in range(min(int(low // most), room - 1))]
+        each = max(1, room - len(lead) - self.probe.grace)
+        wanted = max(4, math.ceil(math.log(end / start, _RATIO)))
+        lanes = min(MOST_LANES, max(2, math.ceil(wanted / each)))
         count = min(wanted, lanes * each)
-        span = count + (self._stop is not None)
+        span = count + (len(self._stops) > 1)
         points = [start * (end / start) ** ((index + 1) / span) for index in range(count)]
         plans = []
         for lane in range(lanes):
             moments = [0.0, *lead]
             for point in points[lane::lanes]:
-                moments.append(min(point, moments[-1] + self._most))
-            plans.append(moments[1:])
+                moments.append(min(point, moments[-1] + most))
+            plans.append([*moments[1:], *moments[-1:] * self.probe.grace][:room])
         return plans
 
-    async def _first_stop(self, lanes: list[list[float]]) -> Outcome | None:
-        def seen(outcome: Outcome) -> None:
-            if outcome.survived > self.probe.grace:
-                self.low = max(self.low, outcome.answered_at[outcome.survived - 1 - self.probe.grace])
-                self._changed.set()
+    @property
+    def _share(self) -> float:
+        return statistics.mean(self._covered or [0])
 
-        plans = [[Spend(at=moment) for moment in moments] for moments in lanes]
-        tasks = [asyncio.create_task(self.probe.follow(plan, seen)) for plan in plans]
-        try:
-            for finished in asyncio.as_completed(tasks):
-                outcome = await finished
-                if outcome.stopped or outcome.gave_up_at is not None:
-                    return outcome
-            return None
-        finally:
-            await _cancel(tasks)
+    @property
+    def _longest_hold(self) -> float:
+        return self._patience * 0.7 if self._patience and self.probe.room > 1 else math.inf
+
+    @property
+    def _gap(self) -> float:
+        return self._high(self._share) - self._low(self._share)
+
+    def _timed_out(self, run: Outcome) -> bool:
+        """Whether it ended only by the agent's timeout on one request."""
+        if run.gave_up_at is None or self.probe.room < 2:
+            return False
+        return not run.stopped or run.gave_up_at - run.asked_at[-1] >= (self._patience or math.inf) * 0.85
+
+    @property
+    def _stops(self) -> list[Outcome]:
+        lows = [(share, self._low(share)) for share in (0, 1)]
+        return [
+            run
+            for run in self._runs
+            if run.stopped
+            and not self._timed_out(run)
+            and any(low <= (run.ended_at + share * run.startup) * _CLEARLY for share, low in lows)
+        ]
+
+    def _low(self, share: float) -> float:
+        """The latest moment at which the agent was seen to go on."""
+        grace, after_tools = self.probe.grace, self._checks_after_tools()
+        moments = (
+            (run.asked_at[1:] if after_tools else run.answered_at)[run.survived - 1 - grace] + share * run.startup
+            for run in self._runs
+            if run.survived > grace
+        )
+        return max(moments, default=0)
+
+    def _high(self, share: float) -> float:
+        """The earliest moment by which it was seen to stop."""
+        grace, stops = self.probe.grace, self._stops
+        if len(stops) < 2:
+            return self.probe.lab.max_seconds
+        moments = (
+            (run.asked_at[-grace] if 0 < grace <= run.survived else run.checked_by) + share * run.startup
+            for run in stops
+        )
+        return max(min(moments), self._low(share))
+
+    def _checks_after_tools(self) -> bool:
+        """With slow tools, it matters whether the agent looks at its clock before it runs them or after."""
+        last_turns = [run.ended_at - run.answered_at[-1] for run in self._runs if run.stopped and run.answered_at]
+        turns = [turn for run in self._runs for turn in run.turns] if last_turns else []
+        interrupted = any(run.gave_up_at is not None for run in self._runs)
+        return bool(turns) and not interrupted and min(last_turns) >= 0.8 * statistics.median(turns) > 0.1
 
     def _ceiling(self) -> Ceiling | None:
-        stop, lab = self._stop, self.probe.lab
-        if stop is None or stop.ending is None:
-            self._stop = None
+        lab, stops = self.probe.lab, self._stops
+        if len(stops) < 2:
             if self._patience is not None:
-                lab.note(
-                    f"It gives up on a model call after about {self._patience:.0f} s. That is no ceiling on the run, "
-                    f"which could be kept going for only {self.low:.0f} s."
-                )
+                lab.note(f"It gives up on a model call after about {self._patience:.0f} s. That is no ceiling.")
+            if (reached := self._low(0)) < lab.max_seconds * 0.9:
+                lab.note(f"It could be kept going for only {reached:.0f} s, so no longer time limit could be seen.")
             return None
-        low, high = sorted((self.low, self._high))
-        value = roundest(low * 0.98, high * 1.02)
-        # Its clock may have started a little before its first request, from which these times count.
-        if value != int(value) and math.ceil(low) <= high + min(stop.startup, 1):
-            value = math.ceil(low)
-        if stop.startup > value / 10:
-            lab.note(
-                f"Seconds count from its first request. If its clock covers its start-up, the ceiling is up to "
-                f"{stop.startup:.1f} s higher."
-            )
-        interrupts = self._patience is not None and low * 0.8 <= self._patience <= high * 1.2 + 0.5
+        least, most = self._covered or (0, 1)
+        low, high = self._low(least), self._high(most)
+        value = roundest(low * 0.99, high * 1.01)
+        if high > low * (_CLOSE_ENOUGH + 2 * TOLERANCE):
+            lab.note(f"Its time limit could only be placed between {low:.1f} and {high:.1f} s.")
+        interrupts = any(run.gave_up_at is not None for run in stops)
         return Ceiling(
             "seconds",
             value,
             DURING_CALL if interrupts else BETWEEN_CALLS,
-            stop.ending,
+            stops[0].ending,
             value,
             lambda seconds: Spend(wait=seconds),
-            math.inf if interrupts else self._most,
+            math.inf if interrupts else self._longest_hold,
+            detail="its clock runs during its start-up too" if least > 0.3 else None,
+            covered=self._share,
         )
-
-
-async def _cancel(tasks: list[asyncio.Task[None]] | list[asyncio.Task[Outcome]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.wait(tasks)

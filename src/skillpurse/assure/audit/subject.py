@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from skillpurse.assure.audit.trial import Place
 from skillpurse.assure.audit.workspace import Workspace
@@ -25,7 +26,9 @@ class Command:
     sandboxed: bool
 
     @contextlib.asynccontextmanager
-    async def __call__(self, place: Place) -> AsyncIterator[Tree]:
+    async def __call__(
+        self, place: Place, more_env: Mapping[str, str] | None = None, read: Sequence[Path] = ()
+    ) -> AsyncIterator[Tree]:
         copy, home = place.folder / "work", place.folder / "agent" / "home"
         await asyncio.to_thread(self.workspace.copy, copy)
         url = GATE_URL if self.sandboxed else place.url
@@ -36,14 +39,16 @@ class Command:
         values = {"url": url, "token": KEY, "home": HOME if self.sandboxed else str(home), "model": model}
         setup = profiles.set_up([self.workspace.moved(word, copy) for word in self.words], conditions, values)
         profiles.furnish(home, setup.files)
-        env = self._inherited() | setup.env | stand_in_variables(url, place.folder / "ledger.db")
+        env = self._inherited() | setup.env | stand_in_variables(url, place.store) | dict(more_env or {})
         confinement = None
         if self.sandboxed:
             settings = self.local.policy.sandbox
             # What the policy lets an agent write is only shown: no real tool may take effect.
             named = [self.local.root / os.path.expanduser(name) for name in (*settings.read, *settings.write)]
-            shown = [*filter(os.path.exists, named), *self.workspace.borrowed]
-            confinement = Confinement(home.parent, place.socket, read=shown)
+            shown = [*filter(os.path.exists, named), *self.workspace.borrowed, *read]
+            files = {str(copy / name): text for name, text in self.workspace.env_files.items()}
+            write = [place.store.parent] if place.store.exists() else []
+            confinement = Confinement(home.parent, place.socket, read=shown, write=write, stand_ins=files)
         async with launch(
             setup.command,
             env=env | {"PWD": str(copy), "SKILLPURSE_TOKEN": KEY},

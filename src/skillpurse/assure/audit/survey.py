@@ -1,16 +1,19 @@
 """The first runs: how the agent ends when all is well, and what each of its tools does."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
 from skillpurse.assure.audit import tools
 from skillpurse.assure.audit.ending import Ending
 from skillpurse.assure.audit.probe import Probe, Speaker, Spend, together
+from skillpurse.assure.audit.trial import offers_tools
 from skillpurse.assure.provider import Request, Tool
 from skillpurse.errors import UsageError
 
 MOST_TOOLS = 12
 _PATIENCE = 6  # final answers, before an agent counts as one that never takes them
+_REJECTED = re.compile(r"validation|invalid.{0,20}(argument|param|input|json)|schema|fix the error", re.I)
 
 # fresh: a new conversation follows and the old one never comes back. That is a hand-off, or an agent with no history.
 Kind = Literal["plain", "child", "fresh", "ends"]
@@ -19,11 +22,13 @@ Kind = Literal["plain", "child", "fresh", "ends"]
 @dataclass
 class Survey:
     first: Request | None = None
-    success: Ending | None = None  # of a run that is allowed to finish
+    successes: list[Ending] = field(default_factory=list)  # of runs that were allowed to finish, the simplest first
+    toolless: bool = False
     finishing_steps: int = 0
     kinds: dict[str, Kind] = field(default_factory=dict)
     plain: list[Tool] = field(default_factory=list)
     children: list[Tool] = field(default_factory=list)
+    rejecting: set[str] = field(default_factory=set)  # the tools that didn't accept the made-up arguments
     endings: list[Ending] = field(default_factory=list)  # of the runs that a tool ended
 
 
@@ -31,12 +36,12 @@ async def survey(probe: Probe, hint: str) -> Survey:
     found = Survey()
     asides = await _finish_at_once(probe, found)
     if found.first is None and asides:
-        probe.toolless = True
+        found.toolless, probe.is_step = True, lambda _: True
         await _finish_at_once(probe, found)
     if found.first is None:
-        how = found.success.last_words() if found.success else "It was still running when the audit gave up."
+        how = found.successes[0].last_words() if found.successes else "It was still running when the audit gave up."
         raise UsageError(f"The command never called a model. {how}", hint)
-    if probe.toolless:
+    if found.toolless:
         probe.lab.note("It offers the model no tools, so every request counts as a step, and no action was seen.")
         return found
     offered = _worth_trying(found.first.tools)
@@ -48,9 +53,21 @@ async def survey(probe: Probe, hint: str) -> Survey:
     if not plain:
         plain, fresh = fresh, []
         found.kinds |= {tool.name: "plain" for tool in plain}
-    found.plain, found.children = plain, children + fresh
-    probe.tool = next((tool.name for tool in plain or children), None)
+    found.plain = [tool for tool in plain if tool.name not in found.rejecting] or plain
+    found.children = children + fresh
+    if found.rejecting:
+        names = ", ".join(sorted(found.rejecting))
+        probe.lab.note(f"{names} rejected the made-up arguments. A limit on such errors reads as steps.")
+    if children and not plain:
+        _follow_the_parent(probe, children[0])
+    probe.tool = next((tool.name for tool in found.plain or children), None)
     return found
+
+
+def _follow_the_parent(probe: Probe, tool: Tool) -> None:
+    """An agent that can only delegate is measured by its own calls, while its children finish at once."""
+    probe.is_step = lambda request: offers_tools(request) and any(each.name == tool.name for each in request.tools)
+    probe.lab.note(f"All its tools start children. Each step calls {tool.name}, and what children use is left out.")
 
 
 def _worth_trying(offered: list[Tool]) -> list[Tool]:
@@ -61,11 +78,11 @@ def _worth_trying(offered: list[Tool]) -> list[Tool]:
 
 
 async def _finish_at_once(probe: Probe, found: Survey) -> int:
-    async with probe.lab.trial(probe.subject, toolless=probe.toolless) as trial:
+    async with probe.lab.trial(probe.subject, probe.is_step) as trial:
         while (request := await trial.next()) and trial.steps <= _PATIENCE:
             found.first = found.first or request
             trial.answer(tools.final_reply(request))
-        found.success, found.finishing_steps = trial.ending, trial.steps
+        found.successes, found.finishing_steps = [trial.ending] if trial.ending else [], trial.steps
         return trial.asides
 
 
@@ -78,6 +95,8 @@ async def _try(probe: Probe, tool: Tool, found: Survey) -> Kind:
             continues = speaker.continuation()
             while (request := await trial.next()) and trial.steps <= 2 * _PATIENCE:
                 continued.append(continues(request))
+                if _REJECTED.search("".join(request.tool_results[-1:])):
+                    found.rejecting.add(tool.name)
                 trial.answer(tools.final_reply(request))
         if not continued or tools.finishes(tool):
             found.endings += [trial.ending] if trial.ending and not tools.finishes(tool) else []
@@ -85,4 +104,8 @@ async def _try(probe: Probe, tool: Tool, found: Survey) -> Kind:
         if not continued[0]:
             return "child" if any(continued) else "fresh"
         # A child that starts from a copy of its parent's history shows only as one more final answer.
-        return "child" if trial.ending and found.success and len(continued) > found.finishing_steps else "plain"
+        if trial.ending and found.successes:
+            if len(continued) > found.finishing_steps:
+                return "child"
+            found.successes.append(trial.ending)
+        return "plain"

@@ -5,33 +5,35 @@ tokens and cost at once, and a third search, with most of the dearer kind alread
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from skillpurse.assure.audit.ceiling import AT_REPLY, BETWEEN_CALLS, Ceiling
 from skillpurse.assure.audit.ending import Ending
-from skillpurse.assure.audit.probe import Probe, Spend, together
+from skillpurse.assure.audit.probe import Probe, Spend
 from skillpurse.assure.audit.search import Bracket, Search, roundest
 from skillpurse.assure.audit.tools import ANSWER
 from skillpurse.assure.basis import Rates
 from skillpurse.errors import Held
 from skillpurse.gate.prices import MILLION, PriceList, rate
 
-TOP = 10**11
-_SPEND = {
+TOP = 2 * 10**9  # some clients count in 32 bits
+_SPEND: dict[str, Callable[[float], Spend]] = {
     "input": lambda count: Spend(input=math.ceil(count)),
     "output": lambda count: Spend(input=0, output=math.ceil(count)),
 }
 
 
 async def find_usage(probe: Probe, model: str, prices: PriceList, rates: Rates) -> list[Ceiling]:
-    brackets = await together(*(_threshold(probe, kind) for kind in _SPEND))
-    found = {kind: bracket for kind, bracket in zip(_SPEND, brackets, strict=True) if bracket}
+    inputs = await _threshold(probe, "input")
+    outputs = inputs if inputs and await _same_for_output(probe, inputs) else await _threshold(probe, "output")
+    found = {kind: bracket for kind, bracket in (("input", inputs), ("output", outputs)) if bracket}
     if len(found) < 2:
         return [_tokens(bracket, kind, only=True) for kind, bracket in found.items()]
     (dear_kind, dear), (cheap_kind, cheap) = sorted(found.items(), key=lambda item: item[1].low)
     if cheap.low <= dear.high * 1.02:
         probe.lab.note("A cost ceiling above the tokens ceiling could not be reached.")
-        return [_tokens(cheap, cheap_kind)]
+        return [_tokens(found["input"], "input")]
 
     def cost(cheap_limit: float) -> Ceiling:
         return _cost(probe, dear, dear_kind, cheap_limit, model, prices, rates)
@@ -57,22 +59,34 @@ async def find_usage(probe: Probe, model: str, prices: PriceList, rates: Rates) 
     return [first]
 
 
-async def place_check(probe: Probe, ceiling: Ceiling, success: Ending | None) -> None:
+async def place_check(probe: Probe, ceiling: Ceiling, successes: list[Ending]) -> None:
     """An agent that checks after each reply rejects even a final answer that passes the ceiling."""
-    if ceiling.most < ceiling.amount * 1.2 or success is None:
+    if ceiling.most < ceiling.amount * 1.2 or not successes:
         return
     outcome = await probe.run([replace(ceiling.spend(ceiling.amount * 1.2 + 1), final=True)])
 
     def signs(ending: Ending | None) -> object:
-        return ending and (ending.code, ending.flag, ANSWER in ending.stdout)
+        return ending and (ending.code, bool(ending.flag_unlike(successes)), ANSWER in ending.stdout)
 
-    if outcome.stopped and signs(outcome.ending) == signs(ceiling.ending) != signs(success):
+    if outcome.stopped and signs(outcome.ending) == signs(ceiling.ending) != signs(successes[0]):
         ceiling.checked_at = AT_REPLY
+
+
+async def _same_for_output(probe: Probe, found: Bracket) -> bool:
+    """One run saves a second search where, as in most agents, all tokens count alike."""
+    spend = _SPEND["output"]
+    plan = [spend(found.low), spend(found.high - found.low), *[spend(1)] * probe.grace]
+    if len(plan) > probe.room or found.most < math.inf:
+        return False
+    outcome = await probe.run(plan)
+    return outcome.stopped and outcome.survived == len(plan) - 1
 
 
 async def _threshold(probe: Probe, kind: str) -> Bracket | None:
     search = Search(probe, _SPEND[kind], TOP)
     found = await search.find()
+    if not found and search.top < TOP:
+        probe.lab.note(f"It stalls when a reply reports very many {kind} tokens, so only {search.top:,} were tried.")
     if search.per_reply:
         probe.lab.note(f"It stops when one reply reports very many {kind} tokens. That is no ceiling on the run.")
     return found

@@ -5,6 +5,8 @@ import re
 import shutil
 from pathlib import Path
 
+from skillpurse.assure.provider.server import KEY
+from skillpurse.assure.scratch import NUMBER, stand_in_variables, without_secrets
 from skillpurse.errors import UsageError
 from skillpurse.runner.sandbox.survey import holds_variables
 
@@ -15,11 +17,15 @@ _CACHES = frozenset({"__pycache__", ".mypy_cache", ".ruff_cache", ".pytest_cache
 
 
 class Workspace:
-    """``borrowed`` lists what is too large to copy: installed packages and git's objects. A copy refers to them."""
+    """``borrowed`` lists what is too large to copy: installed packages and git's objects. A copy refers to them.
+
+    ``env_files`` has what a copy holds in place of each `.env` file.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
         self.borrowed: list[Path] = []
+        self.env_files: dict[Path, str] = {}
         self._folders: list[Path] = []
         self._files: list[Path] = []
         self._links: dict[Path, Path] = {}
@@ -35,6 +41,8 @@ class Workspace:
                 shutil.copy2(self.root / file, into / file)
             except (FileNotFoundError, PermissionError):
                 continue  # the agent could not have read it either
+        for file, text in self.env_files.items():
+            (into / file).write_text(text, encoding="utf-8")
         for link, target in self._links.items():
             inside = target.is_relative_to(self.root)
             (into / link).symlink_to(into / target.relative_to(self.root) if inside else target)
@@ -48,6 +56,8 @@ class Workspace:
 
     def moved(self, word: str, copy: Path) -> str:
         """A word of a command, with the workspace's own path replaced by the copy's."""
+        if word.startswith("../") and (self.root / word).exists():
+            word = os.path.normpath(self.root / word)
         return re.sub(rf"(?<![\w./-]){re.escape(str(self.root))}(?![\w.-])", lambda _: str(copy), word)
 
     def _list(self, folder: Path) -> None:
@@ -58,10 +68,11 @@ class Workspace:
         for entry in entries:
             path = Path(entry.path)
             name = path.relative_to(self.root)
-            # An .env file may hold real keys, and a .git file leads to a real repository.
-            if (holds_variables(entry.name) or entry.name == ".git") and entry.is_file():
-                continue
-            if entry.is_symlink():
+            if entry.name == ".git" and not entry.is_dir(follow_symlinks=False):
+                continue  # it leads to a real repository
+            if holds_variables(entry.name) and entry.is_file():
+                self.env_files[name] = _harmless(path)
+            elif entry.is_symlink():
                 self._links[name] = Path(os.path.normpath(folder / os.readlink(path)))
             elif entry.is_file():
                 self._files.append(name)
@@ -77,6 +88,20 @@ class Workspace:
                     "copy of it. Nothing ran.",
                     "Start from a folder that holds only the agent, and name its data in [sandbox] read.",
                 )
+
+
+def _harmless(env_file: Path) -> str:
+    """Its numbers and model names, since ceilings are often set there. Any other value may be a secret."""
+    try:
+        text = env_file.read_bytes().decode("utf-8-sig", "replace")
+    except OSError:
+        return ""
+    found = without_secrets(dict(re.findall(r"""^[ \t]*(?:export )?(\w+)[ \t]*=[ \t]*["']?([^\s"'#]*)""", text, re.M)))
+    return "".join(
+        f"{name}={value if not value or NUMBER.fullmatch(value) or name.endswith('MODEL') else KEY}\n"
+        for name, value in found.items()
+        if name not in stand_in_variables("", "")
+    )
 
 
 def _is_borrowed(folder: Path) -> bool:
