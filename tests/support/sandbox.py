@@ -1,14 +1,21 @@
 """Running `exec` against a scripted provider, and the things that tests put within or beyond an agent's reach."""
 
+import contextlib
 import functools
 import json
+import os
 import shutil
+import socket
 import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from skillpurse.assure.provider import ScriptedProvider
-from tests.support import need
+from tests.support import REPO, Home, need
 
 PRICES = '[prices."*"]\nrequest = "0.01"\n'
 BOTH_WAYS = pytest.mark.parametrize("sandboxed", [True, False], ids=["sandbox", "no-sandbox"])
@@ -22,6 +29,40 @@ def sandbox_starts():
 
 def need_sandbox():
     need(sandbox_starts(), "bubblewrap is missing or can't start here, so the sandbox was not tested")
+
+
+@contextlib.contextmanager
+def listening(path):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(path))
+        server.listen()
+        yield path
+
+
+class OrdinaryHome(Home):
+    """When root runs the tests: a machine whose commands run as a user with no rights and no account."""
+
+    USER = 54321
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        # Root's own Python may be under a HOME that nobody else can enter.
+        system = shutil.which(f"python{sysconfig.get_python_version()}", path="/usr/local/bin:/usr/bin")
+        self.python = folder / "home" / "env" / "bin" / "python"
+        if system:
+            subprocess.run([system, "-m", "venv", "--without-pip", self.python.parents[1]], check=True)
+            [packages] = self.python.parents[1].glob("lib/*/site-packages")
+            (packages / "project.pth").write_text(f"{REPO / 'src'}\n{sysconfig.get_path('purelib')}\n")
+        self.env["PATH"] = f"{self.python.parent}:/usr/bin:/bin"
+        if not system or self.spawn([self.python, "-c", "import skillpurse.policy"]).wait():
+            self.close()
+            pytest.skip("no ordinary user can read this installation, so only root was tested")
+
+    def spawn(self, command, **options):
+        for path in (self.folder, *self.folder.rglob("*")):
+            os.lchown(path, self.USER, self.USER)
+        words = [self.python if word == sys.executable else word for word in command]
+        return super().spawn(words, user=self.USER, group=self.USER, extra_groups=[], **options)
 
 
 class Site:
@@ -87,4 +128,20 @@ class Site:
 @pytest.fixture
 def site(home):
     with ScriptedProvider() as provider:
+        yield Site(home, provider)
+
+
+@pytest.fixture
+def short_tmp():
+    """Any user can reach it, and it leaves room for a Unix socket, whose path has about a hundred bytes at most."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture(params=["root", "ordinary-user"])
+def site_of_each_user(request, short_tmp):
+    if request.param == "root" and os.getuid():
+        pytest.skip("the tests run as an ordinary user, so root was not tested")
+    machine = OrdinaryHome if request.param != "root" and not os.getuid() else Home
+    with contextlib.closing(machine(short_tmp)) as home, ScriptedProvider() as provider:
         yield Site(home, provider)

@@ -14,7 +14,8 @@ from skillpurse.runner.sandbox.installation import INTERPRETER, PROGRAM_STARTS, 
 
 # After these comes the program that is really meant.
 LAUNCHERS = {"env", "timeout", "time", "nice", "nohup", "stdbuf", "npx", "bunx", "pnpm", "npm", "yarn", "exec", "dlx"}
-SEPARATORS = {";", "&&", "||", "|", "&", "("}
+KEYWORDS = {"if", "then", "else", "elif", "while", "until", "do", "!", "{"}
+SEPARATOR = re.compile(r"[();|&\n]+")
 PLACEHOLDER = re.compile(r"\{(url|token|home|model)\}")
 
 
@@ -42,7 +43,7 @@ def recognise(command: Sequence[str]) -> list[tuple[dict[str, Any], int]]:
     expects_program = True
     for place, word in enumerate(words_of(command)):
         name = os.path.basename(word)
-        if word in SEPARATORS and place > len(command):
+        if SEPARATOR.fullmatch(word) and place > len(command):
             expects_program = True
         elif not expects_program and place != len(command):
             continue
@@ -51,7 +52,7 @@ def recognise(command: Sequence[str]) -> list[tuple[dict[str, Any], int]]:
             expects_program = False
         else:
             is_setting = word.startswith("-") or "=" in word or word[:1].isdigit()
-            expects_program = is_setting or name in LAUNCHERS or bool(INTERPRETER.fullmatch(name))
+            expects_program = is_setting or name in LAUNCHERS | KEYWORDS or bool(INTERPRETER.fullmatch(name))
     return found
 
 

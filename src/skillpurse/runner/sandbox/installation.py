@@ -35,8 +35,8 @@ def words_of(command: Sequence[str]) -> list[str]:
     words = list(command)
     for shell, flag, script in zip(command, command[1:], command[2:], strict=False):
         if SHELL.fullmatch(os.path.basename(shell)) and re.fullmatch(r"-\w*c", flag):
-            lexer = shlex.shlex(script, posix=True, punctuation_chars=True)
-            lexer.whitespace_split = True
+            lexer = shlex.shlex(script, posix=True, punctuation_chars="();<>|&\n")
+            lexer.whitespace, lexer.whitespace_split = " \t\r", True
             with contextlib.suppress(ValueError):
                 words.extend(lexer)
     return words
