@@ -7,10 +7,13 @@ from skillpurse.ledger.machine import Command, Rows
 from skillpurse.ledger.rows import Account, Row, tenant_scope
 from skillpurse.ledger.rules import books
 from skillpurse.ledger.rules.cycles import spending
+from skillpurse.ledger.rules.cycles.names import event_id
 from skillpurse.ledger.rules.cycles.outcomes import MISMATCH, Applied, Decided, Denial, Reserved, recall, remember
 from skillpurse.ledger.rules.cycles.reach import NOT_ITS_TASK, Reach
 from skillpurse.ledger.rules.cycles.rows import Action, Metadata, Overage, Replay, Reservation, Subject, Tenant, Unit
 from skillpurse.ledger.rules.cycles.scopes import resolve, spell, task_of
+
+GRACE_MS = 5000
 
 
 class OnSubject(Command[Any], frozen=True, kw_only=True):
@@ -46,7 +49,7 @@ class Reserve(OnSubject, frozen=True, kw_only=True):
     idempotency_key: str
     action: Action
     ttl_ms: int | None = None
-    grace_ms: int = 5000
+    grace_ms: int | None = None
     overage: Overage | None = None
     metadata: Metadata | None = None
 
@@ -78,7 +81,7 @@ class Reserve(OnSubject, frozen=True, kw_only=True):
             overage=spending.overage_policy(self.overage, budgets, tenant),
             created_ms=now,
             ttl_ms=min(self.ttl_ms or tenant.ttl_ms, tenant.max_ttl_ms),
-            grace_ms=self.grace_ms,
+            grace_ms=GRACE_MS if self.grace_ms is None else self.grace_ms,
             metadata=self.metadata,
         )
         rows.put(reservation, *holders)
@@ -130,7 +133,7 @@ class RecordEvent(OnSubject, frozen=True, kw_only=True):
             rows,
             payers,
             now,
-            id=f"evt_{self.key}",
+            id=event_id(self.key),
             by=self.reach.by,
             action=self.action,
             unit=self.unit,

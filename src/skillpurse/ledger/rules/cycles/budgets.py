@@ -66,6 +66,10 @@ class Change(OnBudget, frozen=True, kw_only=True, tag="BudgetChange"):
     reason: str | None = None
     metadata: Metadata | None = None
 
+    def done(self, rows: Rows, account: Account) -> bool:
+        """A store that lost its connection applies the command again."""
+        return rows.get(Note, f"{account.task or ''}/{self.id}") is not None
+
     def closed(self, tenant: Account, account: Account) -> Denial | None:
         if account is not tenant and tenant.state != "closed" and account.state == "closed":
             return spending.budget_barred(account, self.unit)
@@ -95,7 +99,7 @@ class CreateBudget(Change, frozen=True, kw_only=True):
 
     def apply(self, rows: Rows, now: int) -> Shown | Denial:
         tenant, scope, account = self.locate(rows, now)
-        if account and rows.get(Note, f"{account.task or ''}/{self.id}"):
+        if account and self.done(rows, account):
             return show(tenant, account, self.unit)
         if denial := spending.tenant_barred(tenant) or (self.closed(tenant, account) if account else None):
             return denial
@@ -119,6 +123,8 @@ class UpdateBudget(Change, frozen=True, kw_only=True):
     overage: Overage | None = None
 
     def act(self, rows: Rows, tenant: Account, account: Account, now: int) -> Shown | Denial:
+        if self.done(rows, account):
+            return show(tenant, account, self.unit)
         if denial := self.closed(tenant, account):
             return denial
         budget = account.budget(self.unit)
@@ -133,6 +139,8 @@ class Freeze(Change, frozen=True, kw_only=True):
     frozen: bool
 
     def act(self, rows: Rows, tenant: Account, account: Account, now: int) -> Shown | Denial:
+        if self.done(rows, account):
+            return show(tenant, account, self.unit)
         if denial := self.closed(tenant, account):
             return denial
         budget = account.budget(self.unit)

@@ -1,6 +1,5 @@
 """What the Cycles rules answer, and how an answer is kept for a replay."""
 
-from hashlib import blake2b
 from typing import Any, TypeVar
 
 import msgspec
@@ -56,11 +55,6 @@ class Funded(Answer, frozen=True):
     before: Standing
     after: Standing
     at_ms: int
-
-
-def request_key(endpoint: str, idempotency_key: str) -> str:
-    """A client's key may be any text, and a row's key may not."""
-    return blake2b(f"{endpoint}\n{idempotency_key}".encode(), digest_size=12).hexdigest()
 
 
 def recall(rows: Rows, key: str, digest: str, kind: type[A]) -> A | Denial | None:

@@ -18,7 +18,8 @@ from skillpurse.ledger.machine import Command, Rows
 from skillpurse.ledger.rows import Account, Row, tenant_scope
 from skillpurse.ledger.rules import books
 from skillpurse.ledger.rules.cycles import holds, spending
-from skillpurse.ledger.rules.cycles.outcomes import MISMATCH, Denial, Ended, Extended, recall, remember, request_key
+from skillpurse.ledger.rules.cycles.names import request_key, reservation_id
+from skillpurse.ledger.rules.cycles.outcomes import MISMATCH, Denial, Ended, Extended, recall, remember
 from skillpurse.ledger.rules.cycles.reach import Reach
 from skillpurse.ledger.rules.cycles.rows import Ending, Metadata, Reservation, Status, Unit
 
@@ -92,7 +93,7 @@ class Commit(Step, frozen=True, kw_only=True):
             rows,
             accounts,
             now,
-            id=f"rsv_{self.key}",
+            id=reservation_id(rows.tenant, self.key),
             by=self.reach.by,
             action=reservation.action,
             unit=unit,
