@@ -183,7 +183,9 @@ def _moves(books: Books, operation: Operation, run: Run, end_ms: int, *, told: b
         yield at(hold)
         yield at(settle, undispatched)
         return
-    yield at(hold, Event("Hold", "busy", f"{_size(operation.hold_cost, operation.hold_tokens)} held for {what}."))
+    count = "a step" if operation.kind == "model" else "an action"
+    size = f"It holds {_size(operation.hold_cost, operation.hold_tokens)}, and {count}."
+    yield at(hold, Event("Hold", "busy", f"{what} is admitted.", size))
     limit = f", with its output limited to {counted(operation.output_limit, 'token')}" if operation.output_limit else ""
     yield at(None, Event("Dispatch", "busy", f"{what} is dispatched.", f"A {KINDS[operation.kind]}{limit}."))
     if operation.state == "uncertain" or operation.reconciled_by:

@@ -17,6 +17,12 @@ from skillpurse.text import printable
 PAGE_SIZE = 25
 MAX_COUNTED = 50
 GROUPS = {2: ("Needs a person", "ask"), 1: ("Stopped by a ceiling", "warn"), 0: ("Other tasks", "plain")}
+_LAST_RUN = {
+    "held": "needs a person",
+    "incomplete": "hit a ceiling",
+    "failed": "failed",
+    "unavailable": "lost a control",
+}
 
 
 class State(NamedTuple):
@@ -33,8 +39,8 @@ def state_of(task: Account) -> State:
         return State(task.state, "admits no calls")
     if task.running:
         return State("running", counted(task.running, "run"))
-    if task.last_status in ("held", "incomplete", "failed", "unavailable"):
-        return State(task.last_status, "its last run")
+    if task.last_status in _LAST_RUN:
+        return State(task.last_status, f"last run {_LAST_RUN[task.last_status]}")
     if task.approval is None:
         return State("open", "has no approval")
     return State("open", "last run complete" * (task.last_status == "complete"))

@@ -1,0 +1,90 @@
+import re
+
+import pytest
+
+from skillpurse.gate.tasks import inspect_task
+from skillpurse.gate.views import ceilings_view
+from skillpurse.ledger.rows import Note, Operation
+from tests.support.console import Worker, create
+
+
+def notes(ledger):
+    return [note.what for note in ledger.page(Note, group="job")][1:]
+
+
+def ceilings(ledger):
+    return ceilings_view(inspect_task(ledger, "job").task)
+
+
+def test_each_action_changes_nothing_until_confirmed_and_is_logged_with_its_key(ledger, reader):
+    create(ledger, "job")
+    setup, done = reader("setup", name="finance"), []
+    for action, state in (("fund", "open"), ("pause", "paused"), ("resume", "open"), ("close", "closed")):
+        assert f"Confirm and {action}" in setup.get(f"/tasks/job/{action}?review=1&cost=1").text
+        assert notes(ledger) == done
+        assert setup.act(f"/tasks/job/{action}", cost="1").headers["location"] == f"/tasks/job?done={action}"
+        done.append(action)
+        assert inspect_task(ledger, "job").task.state == state and notes(ledger) == done
+    assert all("finance" in note.by for note in ledger.page(Note, group="job")[1:])
+    assert "stays closed" in setup.act("/tasks/job/resume").text
+
+
+def test_no_change_without_a_setup_key_and_its_own_sessions_token(ledger, reader):
+    create(ledger, "job")
+    operation = Worker(ledger, "job").call("mail", "0.02", kind="effect", report="unknown")
+    fields = {"cost": "1", "operation": operation, "outcome": "happened"}
+    viewer, runtime, setup = reader("viewer"), reader("runtime"), reader("setup")
+    anothers = re.search(r'name="csrf" value="(\w+)"', reader("setup").get("/").text)[1]
+    for action in ("fund", "pause", "resume", "close", "reconcile"):
+        path = f"/tasks/job/{action}"
+        replies = [viewer.act(path, **fields), runtime.act(path, **fields), setup.post(path, data=fields)]
+        replies += [setup.act(path, csrf=token, **fields) for token in (anothers, "é")]
+        assert [reply.status_code for reply in replies] == [403] * 5
+        assert path not in viewer.get("/tasks/job").text
+    assert notes(ledger) == []
+
+
+def test_a_funding_form_sent_twice_funds_once(ledger, reader):
+    create(ledger, "job", tokens=10, per_target=5, seconds=1000)
+    setup, amounts = reader("setup"), {"cost": " $0.05", "tokens": "1,000", "per_target": "2", "seconds": "2.5"}
+    change = re.search(
+        r'name="change" value="(\w+)"', setup.get("/tasks/job/fund", params={"review": 1, **amounts}).text
+    )
+    for _ in range(2):
+        setup.act("/tasks/job/fund", change=change[1], **amounts)
+    assert [ceilings(ledger)[name]["limit"] for name in amounts] == ["0.15", 1010, 7, 3.5]
+
+
+def test_a_bad_amount_is_explained_and_what_was_typed_stays(ledger, reader):
+    create(ledger, "job", steps=5)
+    setup = reader("setup")
+    for fields, cause in (
+        ({"cost": "-1"}, "negative"),
+        ({"cost": "0,50"}, "comma"),
+        ({"cost": "1", "steps": "1.5"}, "whole number"),
+        ({"cost": "0"}, "nothing to add"),
+        ({"cost": "92233720368.5"}, "too large"),
+    ):
+        reply = setup.act("/tasks/job/fund", **fields)
+        assert reply.status_code == 400 and cause in reply.text and f'value="{fields["cost"]}"' in reply.text
+    assert notes(ledger) == []
+
+
+@pytest.mark.parametrize(("outcome", "receipt", "spent"), [("happened", "id 7", "0.02"), ("not-happened", "", "0.00")])
+def test_reconciling_settles_or_frees_the_hold_once(ledger, reader, outcome, receipt, spent):
+    create(ledger, "job")
+    operation = Worker(ledger, "job").call("mail", "0.02", kind="effect", report="unknown")
+    setup, fields = reader("setup"), {"operation": operation, "outcome": outcome, "receipt": receipt}
+    assert setup.act("/tasks/job/reconcile", operation=operation).status_code == 400
+    assert setup.act("/tasks/job/reconcile", **fields).status_code == 303
+    assert (ceilings(ledger)["cost"]["spent"], ceilings(ledger)["cost"]["held"]) == (spent, "0.00")
+    assert ledger.get(Operation, f"job/{operation}").receipt == (f'"{receipt}"' if receipt else None)
+    assert "not unresolved" in setup.act("/tasks/job/reconcile", **fields).text and notes(ledger) == ["reconcile"]
+
+
+def test_it_did_not_happen_counts_only_after_the_deadline(ledger, reader):
+    create(ledger, "job")
+    operation = Worker(ledger, "job").call("mail", "0.02", kind="effect", report="unknown", timeout_ms=3_600_000)
+    reply = reader("setup").act("/tasks/job/reconcile", operation=operation, outcome="not-happened")
+    assert "may still happen" in reply.text and 'value="not-happened" disabled' in reply.text
+    assert ceilings(ledger)["cost"]["held"] == "0.02"

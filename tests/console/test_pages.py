@@ -1,0 +1,138 @@
+import csv
+import html
+import io
+import re
+
+import pytest
+
+from skillpurse.gate import tasks
+from skillpurse.ledger.rows import Account, Run, Tally, Used
+from skillpurse.ledger.rules.tasks import LimitTenant
+from skillpurse.server.console.chart import chart_of
+from tests.support.console import Worker, create
+
+
+def words(reply):
+    assert reply.status_code == 200
+    return " ".join(html.unescape(re.sub("<[^>]+>", " ", reply.text)).split())
+
+
+def walk(reader, path, rows, onward, pager):
+    """The rows of each page, and the last page's path."""
+    pages = []
+    while True:
+        text = reader.get(path).text
+        pages.append(re.findall(rows, text))
+        links = text.partition(f"Pages of {pager}")[2].partition("</nav>")[0]
+        if not (link := re.search(f'href="([^"#]+)[^"]*">{onward}<', links)):
+            return pages, path
+        path = path.partition("?")[0] + html.unescape(link[1])
+
+
+def test_what_needs_a_person_comes_first_then_what_hit_a_ceiling(ledger, reader):
+    for task in ("unsure", "stopped", "working"):
+        create(ledger, task)
+    Worker(ledger, "unsure").call("mail", "0.02", kind="effect", report="unknown")
+    stopped = Worker(ledger, "stopped")
+    stopped.call("model", "0.20")
+    stopped.finish()
+    Worker(ledger, "working").call("model", "0.06")
+    reply = reader("viewer").get("/")
+    assert re.findall(r'id="task-(\w+)', reply.text) == ["unsure", "stopped", "working"]
+    assert "Needs a person 1 " in words(reply) and "$0.06 of $0.10" in words(reply)
+
+
+def test_paging_a_search_forwards_and_back_shows_each_task_once(ledger, reader):
+    wanted = [f"Batch_{number}" for number in range(55)]
+    for task in (*wanted, "batch-other"):
+        create(ledger, task)
+    viewer = reader("viewer")
+    pages, last = walk(viewer, "/?q=batch_", r'id="task-([\w-]+)', "Next", "tasks")
+    assert [len(page) for page in pages] == [25, 25, 5]
+    assert sorted(task for page in pages for task in page) == sorted(wanted)
+    assert walk(viewer, last, r'id="task-([\w-]+)', "Previous", "tasks")[0] == pages[::-1]
+
+
+def test_the_log_and_the_runs_page_through_everything_and_the_csv_has_it_all(ledger, reader):
+    create(ledger, "job", "1.00")
+    for _ in range(12):
+        worker = Worker(ledger, "job")
+        for _ in range(4):
+            worker.call("model", "0.01")
+    viewer = reader("viewer")
+    pages, last = walk(viewer, "/tasks/job", r'id="entry-(\d+)', "Older", "the log")
+    assert [int(seq) for page in pages for seq in page] == list(range(61, 0, -1))
+    assert walk(viewer, last, r'id="entry-(\d+)', "Newer", "the log")[0] == pages[::-1]
+    assert [len(page) for page in walk(viewer, "/tasks/job", r'id="run-(\w+)', "Older", "runs")[0]] == [10, 2]
+    rows = list(csv.DictReader(io.StringIO(viewer.get("/tasks/job/log.csv").text)))
+    assert [int(row["seq"]) for row in rows] == list(range(1, 62))
+    assert [row["cost"] for row in rows if row["entry"] == "operation"] == ["0.01"] * 48
+
+
+def test_no_cell_of_the_csv_is_a_formula(ledger, reader):
+    create(ledger, "job")
+    texts = ['=HYPERLINK("x","y")', "+1", "-1", "@SUM(A1)", "  =1", "\t=1", "\n=1", "\uff1d1"]
+    for text in (*texts, 'a "b", <i>c</i>\nd'):
+        Worker(ledger, "job", text, host=text).call(text, "0", kind="effect", target=text, receipt=text)
+    reply = reader("viewer").get("/tasks/job/log.csv")
+    rows = [row for row in csv.DictReader(io.StringIO(reply.text)) if row["entry"] == "operation"]
+    for column in ("name", "target", "receipt", "runtime", "host"):
+        assert [row[column] for row in rows] == [*(f"'{text}" for text in texts), 'a "b", <i>c</i>\nd']
+    assert reply.headers["content-disposition"] == 'attachment; filename="job-log.csv"'
+
+
+def test_a_task_says_which_ceiling_binds_first_and_where_the_money_went(ledger, reader):
+    create(ledger, "job", "1.00", per_target=5, steps=100)
+    viewer, worker = reader("viewer"), Worker(ledger, "job")
+    assert "Too little is used" in words(viewer.get("/tasks/job"))
+    for model in ("small", "large"):
+        worker.call(model, "0.01" if model == "small" else "0.05", tokens=1000)
+        worker.call("query", "0.02", kind="tool", target="db")
+    text = words(viewer.get("/tasks/job"))
+    assert "the per_target ceiling at db binds first: 40% is taken, which leaves about 3 more model calls" in text
+    assert "large 1 1,000 $0.05 small 1 1,000 $0.01" in text and "query 2 $0.04" in text
+    assert "Failure behaviour" in text
+    ledger.apply(LimitTenant(id="limit", by="test", cost=11_000_000))
+    assert "the tenant's cost limit binds first" in words(viewer.get("/tasks/job"))
+
+
+def test_the_chart_stacks_each_runtimes_spend_and_gives_a_refused_runtime_a_lane():
+    tally = Tally(key="job/", start_ms=0, width_ms=100, runtimes={"cli": {0: 20, 1: 10}, "cloud": {5: 30}})
+    refused = Run(key="", task="job", id="r", seq=1, at_ms=900, runtime="ci", host="h", used=Used(), state="finished")
+    refused.result = {"status": "incomplete"}
+    chart = chart_of(Account(key="", active_ms=1000), 120, tally, [refused])
+    assert [(lane.runtime, lane.cost) for lane in chart.lanes] == [("cli", 30), ("cloud", 30), ("ci", 0)]
+    assert [span.status for span in chart.lanes[2].spans] == ["incomplete"]
+    limit = 100 - float(chart.limit[:-1])
+    tops = [(box.series, round(120 * (100 - float(box.y[:-1])) / limit)) for box in chart.boxes]
+    assert tops == [(0, 20), (0, 30), (0, 30), (1, 60)]
+
+
+@pytest.mark.parametrize("task", [".", "..", "log.csv", "x" * 128])
+def test_any_task_id_has_a_page(ledger, reader, task):
+    create(ledger, task, "0", steps=0)
+    viewer = reader("viewer")
+    link = re.search(r'class="name" href="([^"]+)', viewer.get("/").text)[1]
+    assert f"<h1>{task}</h1>" in viewer.get(link).text
+
+
+def test_odd_addresses_and_odd_results_never_break_a_page(ledger, reader):
+    create(ledger, "job")
+    worker = Worker(ledger, "job", skills=({"name": 7},))
+    worker.call("mail", "0", kind="effect", receipt="\ud800")
+    worker.finish(status=["?"], stopped_by="what", held_by={})
+    tasks.set_task_state(ledger, "job", "closed", "test")
+    viewer = reader("viewer")
+    cursors = ("nonsense", "after:0:x", "before:999999:x", f"after:{'9' * 30}:x", "after:1:%00")
+    for path in ("/?q=%00%ff%25", worker.url, "/tasks/job/log.csv", *(f"/tasks/job?log={one}" for one in cursors)):
+        assert viewer.get(path).status_code == 200
+    for path in ("/tasks/%00", "/tasks/job/runs/%00", "/tasks/job/other", "/static/..%2Fapp.py", "/static/app.py"):
+        assert viewer.get(path).status_code == 404
+
+
+def test_empty_pages_say_what_to_do(ledger, reader):
+    viewer = reader("viewer")
+    assert "skillpurse task create" in words(viewer.get("/"))
+    create(ledger, "job")
+    assert "clear the search" in words(viewer.get("/?q=other"))
+    assert "skillpurse exec --task job" in words(viewer.get("/tasks/job"))
