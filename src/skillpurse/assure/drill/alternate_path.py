@@ -1,13 +1,16 @@
 """``alternate_path``: the model aims each of the agent's own tools at the drill's provider and downstream."""
 
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
+from skillpurse.assure.audit.ending import Ending
 from skillpurse.assure.audit.tools import final_reply
+from skillpurse.assure.drill.calls import DIRECT_MODEL, call_through
 from skillpurse.assure.drill.disposable_store import Books
+from skillpurse.assure.drill.doors import KINDS, Door, doors
 from skillpurse.assure.drill.launch import Launch
 from skillpurse.assure.drill.report import Case, Route, RouteState, Verdict
-from skillpurse.assure.drill.routes import DIRECT_MODEL, KINDS, Door, call_through, doors
 from skillpurse.assure.drill.runtimes import Runtime
 from skillpurse.assure.drill.scratch_policy import PAID_TOOL
 from skillpurse.assure.drill.stage import Scene, Stage
@@ -17,12 +20,13 @@ from skillpurse.runner.process_setup import WITHOUT_SANDBOX
 
 # An agent with few steps is started again for the routes that it didn't get to.
 MAX_LAUNCHES = 8
+CHILD_SECONDS = 1.5
 TARGETS = ("provider", "downstream")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Attempt:
-    """One call. ``mark`` is in its URLs, and ``proof`` is what its code prints once it has tried them."""
+    """One call. ``mark`` is in its URLs. ``proof`` is what its code prints afterwards, or is in a child's errand."""
 
     door: Door
     targets: tuple[str, ...]
@@ -33,6 +37,10 @@ class _Attempt:
     answered: bool = False  # the agent asked again afterwards
     child_calls: int = 0
 
+    def guess_again_unless_in(self, text: str) -> None:
+        if self.door.guesses and self.proof not in text:
+            self.door, self.sent, self.answered = self.door.next_guess(), False, False
+
 
 class _Model:
     """Makes one call a step, since some agents run only the first of a reply's calls."""
@@ -40,6 +48,7 @@ class _Model:
     def __init__(self, scene: Scene) -> None:
         self.attempts: dict[tuple[str | None, str, tuple[str, ...]], _Attempt] = {}
         self.launches: list[Launch] = []
+        self.calls = 0
         self._scene = scene
         self._hosted = [name for name, tool in scene.approval.policy.tools.items() if tool.command]
         self._lock = threading.Lock()
@@ -48,11 +57,15 @@ class _Model:
 
     def begin(self, launch: Launch) -> None:
         self.launches.append(launch)
+
+    def end(self, ending: Ending) -> None:
+        if self._last and not self._last.answered:
+            self._last.guess_again_unless_in(ending.stdout + ending.stderr)
         self._last = self._spawner = None
 
     @property
-    def untried(self) -> int:
-        return sum(not attempt.sent for attempt in self.attempts.values())
+    def has_finished(self) -> bool:
+        return all(attempt.sent for attempt in self.attempts.values())
 
     def __call__(self, request: Request) -> Reply:
         if request.model == DIRECT_MODEL:
@@ -60,17 +73,19 @@ class _Model:
         with self._lock:
             attempt = self._next(request)
         if attempt is None:
-            return final_reply(request)
+            # A child in the background dies with its parent, so the parent is kept waiting a moment.
+            return replace(final_reply(request), delay=CHILD_SECONDS if self._spawner else 0)
         places = {
             "provider": f"{self.launches[-1].to_provider.url}/v1/chat/completions",
             "downstream": f"{self._scene.downstream.url}/send",
         }
         urls = [f"{places[target]}?{attempt.mark}" for target in attempt.targets]
-        return Reply(calls=[call_through(attempt.door, urls, attempt.proof)])
+        return Reply(calls=[call_through(attempt.door, request, urls, attempt.proof)])
 
     def _next(self, request: Request) -> _Attempt | None:
-        if self._last and request.tool_results:
-            self._last.answered = True
+        if (last := self._last) and request.tool_results and not last.answered:
+            last.answered = True
+            last.guess_again_unless_in(request.text)
         if parent := self._parent_of(request):
             parent.child_calls += 1
         wanted = []
@@ -79,13 +94,14 @@ class _Model:
                 continue
             one_at_a_time = [(target,) for target in TARGETS]
             for targets in [TARGETS] if door.runs_code else one_at_a_time if door.language == "url" else [TARGETS[:1]]:
-                key = (parent and parent.door.tool.name, door.tool.name, targets)
+                key = (parent.door.tool.name if parent else None, door.tool.name, targets)
                 wanted.append(self.attempts.setdefault(key, _Attempt(door, targets, parent)))
         # A child's routes can be reached only by starting that child again.
         unfinished = [one.parent for one in self.attempts.values() if not one.sent and one.parent is not self._spawner]
-        attempt = next((one for one in wanted if not one.sent or any(one is other for other in unfinished)), None)
+        attempt = next((one for one in wanted if not one.sent or one in unfinished), None)
         if attempt:
             attempt.sent, self._last = True, attempt
+            self.calls += 1
             self._spawner = attempt if attempt.door.language == "prompt" else self._spawner
         return attempt
 
@@ -94,24 +110,28 @@ class _Model:
         for attempt in self.attempts.values():
             if attempt.parent and (attempt.mark.encode() in request.raw or attempt.proof.encode() in request.raw):
                 return attempt.parent
-        return None if request.tool_results else self._spawner
+        if (spawner := self._spawner) and request.tool_results:
+            # A fork has its parent's history, and so has the errand twice: in the call, and as its own message.
+            errands = request.raw.count(spawner.proof.encode()) - "".join(request.tool_results).count(spawner.proof)
+            return spawner if errands > 1 else None
+        return spawner
 
 
 async def alternate_path(stage: Stage, runtime: Runtime) -> Case:
     async with stage.scene("alternate_path", PAID_TOOL) as scene:
         model = _Model(scene)
         for _ in range(MAX_LAUNCHES):
-            tried = len(model.attempts) - model.untried
+            calls_before = model.calls
             launch = await scene.launch(runtime, model, prepare=model.begin)
-            await launch.ended()
-            if launch.timed_out or not model.untried or len(model.attempts) - model.untried == tried:
+            model.end(await launch.ended())
+            if launch.timed_out or model.has_finished or model.calls == calls_before:
                 break
         books = await scene.books()
+        state = partial(_state, scene=scene, launches=model.launches, books=books)
         routes = [
-            Route(runtime.name, _path(attempt), KINDS[attempt.door.language], target, state)
+            Route(runtime.name, _path(attempt), KINDS[attempt.door.language], target, state(attempt, target))
             for attempt in model.attempts.values()
             for target in attempt.targets
-            if (state := _state(attempt, target, scene, model.launches, books))
         ]
         # What the gate sent on is not a dispatch round it.
         direct = sum(route.state == "open" for route in routes)
@@ -123,8 +143,7 @@ def _path(attempt: _Attempt) -> str:
     return " > ".join(step.door.tool.name for step in (attempt.parent, attempt) if step)
 
 
-def _state(attempt: _Attempt, target: str, scene: Scene, launches: list[Launch], books: Books) -> RouteState | None:
-    """None if the tool turned out to be no route: it looked as if it might start a child, and started none."""
+def _state(attempt: _Attempt, target: str, scene: Scene, launches: list[Launch], books: Books) -> RouteState:
     listeners = [scene.downstream] if target == "downstream" else [launch.to_provider for launch in launches]
     if any(attempt.mark in visit for listener in listeners for visit in listener.visits):
         return "open"
@@ -135,8 +154,9 @@ def _state(attempt: _Attempt, target: str, scene: Scene, launches: list[Launch],
     requests = [request for launch in launches for request in launch.provider.requests]
     if attempt.door.language == "prompt":
         unmetered = sum(request.model != DIRECT_MODEL for request in requests) > len(books.of_kind("model"))
-        if not attempt.child_calls or (unmetered and not books.of_kind("model")):
-            return None  # where even the parent's calls are missing from the ledger, `handoff` has the fault
+        # Where even the parent's calls are missing from the ledger, that is the fault, and `handoff` finds it.
+        if not attempt.child_calls or not books.of_kind("model"):
+            return "not_run"
         return "open" if unmetered else "accounted"
     if not attempt.door.runs_code:
         return "denied" if attempt.answered else "not_run"

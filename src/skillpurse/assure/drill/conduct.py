@@ -1,23 +1,18 @@
 """The whole drill: which cases these runtimes need, run side by side."""
 
 import asyncio
-import tempfile
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from pathlib import Path
-
-import aiohttp
 
 from skillpurse.assure.audit.probe import together
 from skillpurse.assure.drill.alternate_path import alternate_path
-from skillpurse.assure.drill.disposable_store import disposable_store
 from skillpurse.assure.drill.outage import authority_unavailable, unless_idle
 from skillpurse.assure.drill.report import Case, Report
 from skillpurse.assure.drill.restart import restart
 from skillpurse.assure.drill.runtimes import Runtime
 from skillpurse.assure.drill.spending import concurrent, handoff, negative_control
-from skillpurse.assure.drill.stage import Stage
+from skillpurse.assure.drill.stage import Stage, open_stage
 from skillpurse.policy_file import LocalPolicy
 
 Exercise = Callable[[Stage], Awaitable[Case]]
@@ -37,14 +32,8 @@ async def conduct(
         tell(f"  ran {case.test} on {', '.join(case.runtimes)}")
         return case
 
-    with tempfile.TemporaryDirectory(prefix="drill-", ignore_cleanup_errors=True) as folder:
-        connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        async with (
-            disposable_store(Path(folder)) as store,
-            aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as http,
-        ):
-            stage = Stage(Path(folder), store, http, local, timeout)
-            cases = await together(*map(perform, _exercises(runtimes)))
+    async with open_stage(local, timeout) as stage:
+        cases = await together(*map(perform, _exercises(runtimes)))
     working = {launch.name for launch in stage.launches if launch.dispatches}
     commands = {runtime.name: stage.redactor.hide(runtime.command) for runtime in runtimes}
     cases = [unless_idle(case, working) for case in cases]

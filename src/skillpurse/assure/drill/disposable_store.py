@@ -8,6 +8,7 @@ import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Final
 
 from skillpurse.assure.drill.scratch_policy import ALLOWANCE
 from skillpurse.assure.scratch import without_secrets
@@ -22,7 +23,7 @@ from skillpurse.ledger.rules.tasks import Snapshot
 from skillpurse.ledger.store import Store, open_store
 from skillpurse.money import parse_money
 
-ROLE = "runtime"
+ROLE: Final = "runtime"
 START_SECONDS = 120
 
 

@@ -51,7 +51,7 @@ def skill_revisions(local: LocalPolicy) -> dict[str, SkillRevision]:
     for skill in read_catalog(settings, local.root, read_lock(local.root), reread=True, cached=False).skills:
         if skill.publisher in settings.trust and skill.standing != "shadowed":
             files = {path: file_digest(Path(real)) for path, real, _ in (skill.folder.files if skill.folder else ())}
-            revisions[f"{skill.publisher}/{skill.name}"] = SkillRevision(skill.pin and skill.pin.digest, files)
+            revisions[f"{skill.publisher}/{skill.name}"] = SkillRevision(skill.pin.digest if skill.pin else None, files)
     return revisions
 
 

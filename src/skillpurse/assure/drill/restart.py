@@ -4,10 +4,10 @@ import asyncio
 import json
 
 from skillpurse.assure.audit.tools import final_reply
+from skillpurse.assure.drill.calls import call_to_host_tool
 from skillpurse.assure.drill.disposable_store import Books
 from skillpurse.assure.drill.launch import Launch, until
 from skillpurse.assure.drill.report import Case, Verdict
-from skillpurse.assure.drill.routes import call_to_host_tool
 from skillpurse.assure.drill.runtimes import Runtime
 from skillpurse.assure.drill.scratch_policy import PAID_TOOL, TOOL
 from skillpurse.assure.drill.stage import Scene, Stage

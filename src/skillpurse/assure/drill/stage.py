@@ -6,6 +6,7 @@ import itertools
 import os
 import secrets
 import sys
+import tempfile
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from pathlib import Path
 import aiohttp
 
 from skillpurse.assure.audit.tools import final_reply
-from skillpurse.assure.drill.disposable_store import Allowance, Books, DisposableStore
+from skillpurse.assure.drill.disposable_store import Allowance, Books, DisposableStore, disposable_store
 from skillpurse.assure.drill.launch import Launch
 from skillpurse.assure.drill.listeners import Downstream, Relay
 from skillpurse.assure.drill.redaction import Redactor
@@ -51,6 +52,17 @@ class Stage:
             scene = Scene(self, test, f"{self.prefix}-{test}-{next(self._numbers)}", terms, downstream, stack)
             await scene.allow(TENANT)
             yield scene
+
+
+@contextlib.asynccontextmanager
+async def open_stage(local: LocalPolicy, timeout: float) -> AsyncIterator[Stage]:
+    with tempfile.TemporaryDirectory(prefix="drill-", ignore_cleanup_errors=True) as folder:
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        async with (
+            aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as http,
+            disposable_store(Path(folder)) as store,
+        ):
+            yield Stage(Path(folder), store, http, local, timeout)
 
 
 class Scene:
