@@ -2,7 +2,9 @@
 
 import re
 import unicodedata
+from array import array
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from skillpurse.gate.calls import ModelCall
@@ -23,7 +25,7 @@ _THOUGHTS = re.compile(rb'"thinking"|"reasoning|"thought|<think>')
 
 
 class Counted(NamedTuple):
-    turns: tuple[int, ...]  # their hashes
+    turns: Sequence[int]  # their hashes
     tokens: int
 
 
@@ -60,7 +62,7 @@ class Bound:
         # A deferred tool's definition isn't counted until some turn calls for it.
         self._deferred = _size(setting) if b'"defer_loading":true' in setting else 0
         self._turns = [self._encode(turn) for turn in ask.turns]
-        self._hashes = tuple(map(hash, self._turns))
+        self._hashes = array("q", map(hash, self._turns))
         self._weights = [
             _size(data) + sum(map(self._weigh, dialect.attachments(turn, ask.model)))
             for turn, data in zip(ask.turns, self._turns, strict=True)
@@ -71,9 +73,11 @@ class Bound:
 
     def _encode(self, value: object) -> bytes:
         data = wire.encode(value)
+        if b'"cache_control"' not in data:
+            return data
         if b'"ttl":"1h"' in data:
             self._units.add("cache_write_1h")
-        return _CACHE_MARK.sub(b"", data) if b'"cache_control"' in data else data
+        return _CACHE_MARK.sub(b"", data)
 
     def _weigh(self, attachment: Attachment) -> int:
         self._units.add(attachment.unit)

@@ -78,23 +78,29 @@ class Client:
 
     async def start(self, status: int, headers: Sequence[tuple[bytes, bytes]]) -> None:
         self.started = True
-        await self._deliver({"type": "http.response.start", "status": status, "headers": headers})
+        await self._deliver(_head(status, headers))
 
     async def write(self, data: bytes, *, more: bool = True) -> None:
         await self._deliver({"type": "http.response.body", "body": data, "more_body": more})
 
     async def reply(self, status: int, headers: Sequence[tuple[bytes, bytes]], body: bytes) -> None:
-        await self.start(status, [*headers, (b"content-length", b"%d" % len(body))])
-        await self.write(body, more=False)
+        self.started = True
+        headers = [*headers, (b"content-length", b"%d" % len(body))]
+        await self._deliver(_head(status, headers), {"type": "http.response.body", "body": body})
 
-    async def _deliver(self, message: dict[str, Any]) -> None:
+    async def _deliver(self, *messages: dict[str, Any]) -> None:
         if self.gone:
             return
         try:
             async with asyncio.timeout(self._patience):
-                await self._send(message)
+                for message in messages:
+                    await self._send(message)
         except OSError:  # a timeout is one too
             self.gone = True
+
+
+def _head(status: int, headers: Sequence[tuple[bytes, bytes]]) -> dict[str, Any]:
+    return {"type": "http.response.start", "status": status, "headers": headers}
 
 
 def _inflated(body: bytes, encoding: bytes) -> bytes:

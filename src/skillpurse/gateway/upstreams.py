@@ -57,7 +57,7 @@ _NOT_RETURNED = frozenset(
     + _HOP.split()
 )
 # How providers quote a key that they reject: its two ends, with stars between.
-_MASKED_KEY = re.compile(rb"[\w-]{0,40}\*{3,}+[\w-]{0,40}")
+_MASKED_KEY = re.compile(rb"(?<![\w-])[\w-]*+\*{3,}+[\w-]{0,40}")
 _HIDDEN = b"[provider key]"
 
 

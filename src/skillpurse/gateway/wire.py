@@ -25,8 +25,8 @@ _EVENT_END = re.compile(rb"\n\r?\n|\r\r")
 
 def parse_request(data: bytes) -> Any:
     """The provider gets this value encoded afresh, never the bytes, so both read one request whatever it repeats."""
-    # A small text can stand for a great many objects. Every value follows one of these marks.
-    if len(data) > MAX_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
+    # A small text can stand for a great many objects. Each takes two bytes, and follows one of these marks.
+    if len(data) > 2 * MAX_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise Refusal(413, "request_too_large", "The request has more than a million JSON values. Send less.")
     try:
         try:

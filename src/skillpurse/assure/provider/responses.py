@@ -80,7 +80,7 @@ def events(request: Request, reply: Reply) -> Iterator[Event]:
 
 
 def _steps(response: Json) -> Iterator[tuple[str, Json]]:
-    opening = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    opening: Json = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     yield "created", {"response": opening}
     yield "in_progress", {"response": opening}
     for index, item in enumerate(response["output"]):

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import Protocol, Self
+from typing import Protocol, Self, cast
 
 from aiohttp import web
 
@@ -131,8 +131,7 @@ class ScriptedProvider:
     async def _ask(self, request: Request) -> Reply:
         script = self.script
         reply = script(request) if inspect.iscoroutinefunction(script) else await _in_thread(script, request)
-        answer: Reply = await reply if inspect.isawaitable(reply) else reply
-        return answer
+        return cast(Reply, await reply if inspect.isawaitable(reply) else reply)
 
 
 async def _done(_: Request) -> Reply:
