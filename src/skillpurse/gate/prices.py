@@ -168,12 +168,12 @@ class PriceList:
 
 def describe_price_data() -> str:
     """How old the library's prices are, and how to update them. The data carries no date but those of its changes."""
-    from skillpurse.gate.prices_library import last_change, version
+    from skillpurse.gate.prices_library import last_change, requirement, version
 
     day, days = last_change()
     return (
         f"genai-prices {version()}, whose newest price took effect on {day} ({days} days ago). "
-        "Update it with: pip install --upgrade genai-prices"
+        f"Update it with: pip install --upgrade '{requirement()}'"
     )
 
 

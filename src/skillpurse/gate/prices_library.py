@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from fractions import Fraction
+from importlib.metadata import requires
 
 import genai_prices
 from genai_prices import types
@@ -81,6 +82,11 @@ def find_listing(name: str, url: str) -> Listing | None:
 
 def version() -> str:
     return genai_prices.__version__
+
+
+def requirement() -> str:
+    """The releases that this skillpurse can read."""
+    return next(line for line in requires("skillpurse") or () if line.startswith("genai-prices"))
 
 
 def last_change() -> tuple[date, int]:
