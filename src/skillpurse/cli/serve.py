@@ -53,6 +53,8 @@ def _settings(args: Namespace) -> "Settings":
     from skillpurse.policy_file import load_policy
     from skillpurse.server.site import Settings
 
+    if not args.host.strip("[] "):
+        raise UsageError("--host is empty.", "Give an address of this machine, or 0.0.0.0 for all of them.")
     if not 0 <= args.port <= 65535:
         raise UsageError(f"--port is {args.port}.", "Give a port up to 65535, or 0 for any free one.")
     if not 0 <= args.grace <= MAX_GRACE_S:
@@ -68,7 +70,7 @@ def _settings(args: Namespace) -> "Settings":
         trusted_proxies=[_network(address) for address in args.trusted_proxy],
         grace_s=args.grace,
         providers=load_policy().policy.providers,
-        log_descriptor=sys.stderr.fileno(),
+        log_descriptor=2,
         log_every_request=args.log_requests,
     )
 

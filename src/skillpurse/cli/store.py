@@ -38,10 +38,7 @@ def export_store(args: Namespace) -> int:
         _check_replaceable(path, store.address, force=args.force)
     Spool(ledger).send()
     with _draft(None if to_stdout else path) as draft:
-        if isinstance(store, ServedStore):
-            store.download(draft)
-        else:
-            draft.writelines(backup.export_chunks(store))
+        draft.writelines(store.export_chunks() if isinstance(store, ServedStore) else backup.export_chunks(store))
         draft.flush()
         # A backup that can't be read back is worse than none.
         with open(draft.name, "rb") as written:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, Protocol, TypeVar
 
 MAX_CONNECTIONS = 8
+WARY_S = 2.0
 
 
 class Closable(Protocol):
@@ -30,11 +31,18 @@ class Pool(Generic[C]):
         self._connect, self._is_stale = connect, is_stale
         # By process: a forked child must neither use its parent's connections nor say goodbye on them.
         self._pools: dict[int, tuple[threading.Semaphore, list[C]]] = {}
+        self._wary_until = 0.0
+
+    def deadline(self, patience_s: float) -> float:
+        """Just after a timeout it is sooner, so that a run's waits on a store that hangs don't add up."""
+        now = time.monotonic()
+        return now + (min(patience_s, WARY_S) if now < self._wary_until else patience_s)
 
     @contextlib.contextmanager
     def lease(self, deadline: float) -> Iterator[C]:
         """A connection for this thread alone. After any failure its state is unknown, so it is closed."""
         turns, idle = self._own()
+        wary = time.monotonic() < self._wary_until
         if not turns.acquire(timeout=time_left(deadline)):
             raise TimeoutError
         try:
@@ -45,6 +53,11 @@ class Pool(Generic[C]):
                 connection.close()
                 raise
             idle.append(connection)
+        except TimeoutError:
+            # A short wait doesn't renew this, or a store that is only slow would never get its full time again.
+            if not wary:
+                self._wary_until = time.monotonic() + WARY_S
+            raise
         finally:
             turns.release()
 

@@ -69,7 +69,7 @@ class PostgresStore:
         self._pool = Pool(self._connect, Connection.is_stale)
 
     def apply(self, batch: Batch) -> list[Any]:
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = self._pool.deadline(PATIENCE_S)
         with self._reported():
             # If the connection broke, nobody knows whether the commit was made. A second one is harmless.
             with contextlib.suppress(Lost), self._pool.lease(deadline) as db:
@@ -84,7 +84,7 @@ class PostgresStore:
         query, values = scan_sql(tenant, scan)
         if any(isinstance(value, str) and "\0" in value for value in values):
             return []  # no key has one, and PostgreSQL's text can't
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = self._pool.deadline(PATIENCE_S)
         with self._reported(), self._pool.lease(deadline) as db:
             query = f"WITH ledger AS (SELECT * FROM skillpurse_ledger) {query.replace('?', '%s')}"
             return [body for (body,) in db.until(deadline).run(query, *values)[-1]]
@@ -116,7 +116,7 @@ class PostgresStore:
 
     @contextlib.contextmanager
     def _bulk(self) -> Iterator[Connection]:
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = self._pool.deadline(PATIENCE_S)
         with self._reported(), self._pool.lease(deadline) as db:
             db.until(deadline).run(_BEGIN_BULK)
             yield db
@@ -199,7 +199,7 @@ class PostgresStore:
             raise lost.error from None
         except TimeoutError:
             fix = "Check the database and the network, and that no other session holds skillpurse's tables."
-            raise Unavailable(f"The store {self.address} did not answer within {PATIENCE_S:g} s.", fix) from None
+            raise Unavailable(f"The store {self.address} did not answer in time.", fix) from None
         except (msgspec.DecodeError, MissingRow):
             raise Unavailable(f"The store {self.address} has a damaged row.", "Restore it from a backup.") from None
 

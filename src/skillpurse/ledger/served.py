@@ -7,7 +7,7 @@ import ssl
 import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import IO, Any, get_type_hints
+from typing import Any, get_type_hints
 from urllib.parse import SplitResult, urlsplit
 
 import msgspec
@@ -20,7 +20,7 @@ from skillpurse.ledger.store import Batch, Scan
 from skillpurse.ledger.transaction import encode
 from skillpurse.text import printable, shorten
 
-# A settlement and the next admission may each wait this long, and the run must still end within 15 seconds.
+# A settlement and the next admission may both have to wait, and the run must still end within 15 seconds.
 PATIENCE_S = 5.0
 RETRY_PAUSES_S = (0.0, 0.25)
 MAX_REPLY = 256 << 20
@@ -69,12 +69,12 @@ class ServedStore:
                 self._tenant = msgspec.json.decode(self._ask("/key", None, {}), type=wire.Identity).tenant
         return self._tenant
 
-    def download(self, into: IO[bytes]) -> None:
+    def export_chunks(self) -> Iterator[bytes]:
         """The export of the key's tenant. It may take any time, as long as it keeps coming."""
         with self._reported(), self._pool.lease(time.monotonic() + PATIENCE_S) as connection:
             response = self._send(connection, time.monotonic() + PATIENCE_S, "/export", None, {})
             while chunk := response.read1(_CHUNK):
-                into.write(chunk)
+                yield chunk
                 connection.deadline = time.monotonic() + PATIENCE_S
             connection.close()
 
@@ -93,7 +93,7 @@ class ServedStore:
 
     def _ask(self, path: str, body: bytes | None, headers: dict[str, str]) -> bytes:
         """Every command has an ID of its own, so it can be sent again when its reply is lost."""
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = self._pool.deadline(PATIENCE_S)
 
         def attempt() -> bytes:
             with self._pool.lease(deadline) as connection:
@@ -134,7 +134,7 @@ class ServedStore:
         except _Busy as busy:
             raise busy.error from None
         except TimeoutError:
-            raise Unavailable(f"The store {self.address} did not answer within {PATIENCE_S:g} s.", _CHECK) from None
+            raise Unavailable(f"The store {self.address} did not answer in time.", _CHECK) from None
         except ssl.SSLCertVerificationError as error:
             raise Unavailable(
                 f"The certificate of the store {self.address} can't be trusted: {error.verify_message.rstrip('.')}.",

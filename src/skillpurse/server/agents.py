@@ -3,8 +3,11 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Awaitable, MutableMapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
 
 from skillpurse.errors import Denied, SkillpurseError, UsageError
 from skillpurse.gate.approval import load_approval
@@ -24,6 +27,7 @@ from skillpurse.server.site import Site
 CHECK_EVERY_S = 0.05
 MAX_AGENTS = 256
 
+_REASON = b"x-skillpurse-reason"
 _request: ContextVar[tuple[Scope, Receive, Send]] = ContextVar("request")
 
 
@@ -43,8 +47,15 @@ class Agents:
         self._opening: dict[str, asyncio.Future[Caller]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def discreet(message: MutableMapping[str, Any]) -> Awaitable[None]:
+            """Why the store failed names the database, which is for the operator to know and not the agent."""
+            if message.get("status") == 503 and (reason := dict(message["headers"]).get(_REASON)):
+                self._site.log.event("store_unavailable", reason=unquote(reason.decode("latin-1")))
+                message["headers"] = [header for header in message["headers"] if header[0] != _REASON]
+            return send(message)
+
         _request.set((scope, receive, send))
-        await self._gateway(scope, receive, send)
+        await self._gateway(scope, receive, discreet)
 
     async def close(self) -> None:
         """Charge the calls that are still in flight their holds. What the store can't take stays in the spool."""

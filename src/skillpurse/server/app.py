@@ -9,6 +9,8 @@ from skillpurse.gateway.app import Gateway
 from skillpurse.server import http
 from skillpurse.server.agents import Agents
 from skillpurse.server.auth import PRINCIPAL
+from skillpurse.server.console import Console
+from skillpurse.server.cycles import Cycles
 from skillpurse.server.http import ASGIApp, Receive, Rejected, Scope, Send
 from skillpurse.server.metrics import Metrics
 from skillpurse.server.monitoring import Monitoring
@@ -16,36 +18,15 @@ from skillpurse.server.site import Site
 from skillpurse.server.store_routes import StoreRoutes
 
 
-class _Absent:
-    def __init__(self, site: Site) -> None:
-        pass
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        raise Rejected(404, "not_found", "There is no such route.")
-
-    def sign_in_link(self) -> None:
-        return None
-
-
-def _part(module: str, name: str, site: Site) -> Any:
-    import importlib
-
-    try:
-        return getattr(importlib.import_module(f"skillpurse.server.{module}"), name)(site)
-    except (ImportError, AttributeError) as error:
-        site.log.event("absent", part=module, why=str(error))
-        return _Absent(site)
-
-
 class App:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._metrics = Metrics()
-        self._cycles = _part("cycles", "Cycles", site)
+        self._cycles = Cycles(site)
         self._store = StoreRoutes(site)
         self._monitoring = Monitoring(site, self._metrics)
         self.agents = Agents(site)
-        self.console = _part("console", "Console", site)
+        self.console = Console(site)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, status, path = time.perf_counter(), 0, scope["path"]

@@ -35,9 +35,10 @@ class _Bounded(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         # In slices, so that a head is measured before it is complete.
-        for start in range(0, len(data), MAX_HEAD):
-            if not self.transport.is_closing():
-                self._feed(data[start : start + MAX_HEAD])
+        while data and not self.transport.is_closing():
+            room = MAX_HEAD - self._head_bytes
+            self._feed(data[:room])
+            data = data[room:]
 
     def _feed(self, data: bytes) -> None:
         super().data_received(data)
@@ -79,9 +80,11 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
     def no_password() -> NoReturn:
         raise UsageError("The TLS key is encrypted.", "Give --tls-key a copy without a passphrase.")
 
-    for path in filter(None, (settings.tls_cert, settings.tls_key)):
-        if not (os.path.isfile(path) and os.access(path, os.R_OK)):
-            raise UsageError(f"{path} can't be read.", "Give --tls-cert and --tls-key the paths of PEM files.")
+    for path in (settings.tls_cert, settings.tls_key):
+        if path is not None and not (os.path.isfile(path) and os.access(path, os.R_OK)):
+            raise UsageError(
+                f"{path or 'An empty path'} can't be read.", "Give --tls-cert and --tls-key the paths of PEM files."
+            )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     try:
