@@ -1,0 +1,138 @@
+"""The gateway for agent keys."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from skillpurse.assure.provider import Call, Reply, ScriptedProvider
+from skillpurse.ledger.rows import Run
+from skillpurse.policy import Provider
+from skillpurse.server import agents
+from tests.support import wait_until
+from tests.support.desk import SIX_CENTS
+from tests.support.servers import CHAT, ask, chat
+from tests.support.stores import serve
+
+
+@pytest.fixture
+def hosted(desk, model):
+    """A server on the desk's store, with ``agent``, a key for task t."""
+    desk.create(SIX_CENTS)
+    with serve(desk.home.store, model.env) as served:
+        served.agent = served.make_key("agent", "t", name="hosted")
+        served.chat = lambda **fields: chat(served.address, served.agent, **fields)
+        yield served
+
+
+def refusal(answer):
+    return answer.status, answer.json()["error"]["code"]
+
+
+def approve(desk, policy):
+    desk.home.policy(policy)
+    desk("task", "approve", "t")
+    time.sleep(agents.CHECK_EVERY_S)
+
+
+def test_the_official_sdk_needs_only_a_url_and_a_key(desk, hosted, model):
+    import openai
+
+    with openai.OpenAI(base_url=f"{hosted.address}/v1", api_key=hosted.agent) as client:
+        chunks = client.chat.completions.create(**CHAT, stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices) == "Done."
+        with pytest.raises(openai.APIStatusError) as refused:
+            client.chat.completions.create(**CHAT)
+    assert (refused.value.status_code, refused.value.code) == (402, "budget_exceeded")
+    [request] = model.requests
+    assert request.headers["authorization"] == f"Bearer {model.env['OPENAI_API_KEY']}"
+    assert desk.cost() == ("0.06", "0.00", "0.04")
+    assert "agent:hosted" in desk("task", "log", "t").out
+
+
+def test_the_key_goes_where_each_api_puts_its_own(desk, hosted, model):
+    desk("task", "fund", "t", "--cost", "1")
+    headers = {"authorization": "Bearer something-else", "x-api-key": hosted.agent, "anthropic-version": "2023-06-01"}
+    assert ask(hosted.address, "/v1/messages", CHAT | {"max_tokens": 300}, headers=headers).status == 200
+    contents = {"contents": [{"role": "user", "parts": [{"text": "Go."}]}]}
+    assert ask(hosted.address, f"/v1beta/models/six-cents:generateContent?key={hosted.agent}", contents).status == 200
+    assert [request.dialect for request in model.requests] == ["messages", "gemini"]
+
+
+def test_it_follows_funding_and_pausing(desk, hosted, model):
+    assert hosted.chat().status == 200
+    assert refusal(hosted.chat()) == (402, "budget_exceeded")
+    desk("task", "fund", "t", "--cost", "1")
+    assert hosted.chat().status == 200
+    desk("task", "pause", "t")
+    assert refusal(hosted.chat()) == (402, "paused")
+    desk("task", "resume", "t")
+    assert hosted.chat().status == 200
+    desk("task", "close", "t")
+    assert hosted.chat().status == 402
+    assert len(model.requests) == 3
+
+
+def test_it_follows_a_new_approval(desk, hosted, model):
+    assert refusal(hosted.chat(model="penny")) == (402, "unpriced_model")
+    approve(desk, '[prices.penny]\nrequest = "0.01"\n[tools.mail]\ntarget = "to"\nallow = ["*@example.com"]\n')
+    assert hosted.chat(model="penny").status == 200
+    model.script = lambda _: Reply(calls=[Call("mail", {"to": "a@elsewhere.test"})])
+    assert refusal(hosted.chat(model="penny")) == (403, "denied")
+    assert desk.cost()[0] == "0.02"
+    assert len({run.approval for run in hosted.ledger().page(Run, group="t")}) == 2
+
+
+def test_it_uses_the_servers_providers_and_never_the_approvals(desk, model):
+    with ScriptedProvider() as approved, ScriptedProvider() as own:
+        section = (
+            f'[providers.x]\napi = "openai"\nbase_url = "{approved.url}/v1"\nkey_env = "OWN_KEY"\nmodels = ["*"]\n'
+        )
+        desk.create(f'[prices."*"]\nrequest = "0.01"\n{section}')
+        providers = {"own": Provider(api="openai", base_url=f"{own.url}/v1", key_env="OWN_KEY", models=("my-*",))}
+        with serve(desk.home.store, model.env | {"OWN_KEY": "the-servers-own"}, providers=providers) as served:
+            key = served.make_key("agent", "t")
+            assert [chat(served.address, key, model=name).status for name in ("my-model", "another")] == [200, 200]
+    assert (len(approved.requests), len(own.requests), len(model.requests)) == (0, 1, 1)
+    assert own.requests[0].headers["authorization"] == "Bearer the-servers-own"
+
+
+def test_no_other_key_calls_models(desk, hosted, model):
+    for role in ("setup", "runtime", "viewer"):
+        assert refusal(chat(hosted.address, hosted.make_key(role))) == (403, "denied")
+    assert refusal(chat(hosted.address, hosted.make_key("agent", "absent"))) == (403, "denied")
+    assert refusal(chat(hosted.address, hosted.make_key("agent", "t", tenant="acme"))) == (403, "denied")
+    assert chat(hosted.address, None).status == chat(hosted.address, "wrong").status == 401
+    desk("key", "revoke", "hosted")
+    assert hosted.chat().status == 401
+    assert model.requests == []
+
+
+def test_an_agent_key_opens_nothing_else(hosted):
+    for path in ("/tools", "/mcp", "/metrics", "/ledger/v1/key", "/ledger/v1/export", "/v1/balances?tenant=default"):
+        assert ask(hosted.address, path, key=hosted.agent, headers={"x-cycles-api-key": hosted.agent}).status == 403
+
+
+def test_first_calls_that_come_together_share_one_run_and_the_budget(desk, hosted, model):
+    desk("task", "fund", "t", "--cost", "0.10")
+    with ThreadPoolExecutor(12) as pool:
+        statuses = sorted(pool.map(lambda _: hosted.chat().status, range(12)))
+    assert statuses == [200] * 3 + [402] * 9
+    assert len(model.requests) == 3
+    assert len(hosted.ledger().page(Run, group="t")) == 1
+
+
+def test_only_so_many_agents_are_remembered_and_one_forgotten_still_settles(desk, hosted, model, monkeypatch):
+    monkeypatch.setattr(agents, "MAX_AGENTS", 1)
+    desk("task", "fund", "t", "--cost", "0.10")
+    release = threading.Event()
+    model.script = lambda request: Reply("Done.") if len(model.requests) > 1 or release.wait(60) else None
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(hosted.chat)
+        wait_until(lambda: model.requests)
+        assert chat(hosted.address, hosted.make_key("agent", "t")).status == 200
+        release.set()
+        assert first.result().status == hosted.chat().status == 200
+    assert desk.cost() == ("0.18", "0.00", "0.02")
+    assert len(hosted.ledger().page(Run, group="t")) == 3
