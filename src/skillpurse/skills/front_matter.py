@@ -1,10 +1,12 @@
 """Front matter as people write it: YAML where it is YAML, and otherwise key by key, as the author meant it."""
 
+import contextlib
 import re
 import textwrap
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
+import msgspec
 import yaml
 
 from skillpurse.skills.files import InvalidSkill
@@ -16,6 +18,7 @@ MAX_ALIASES = 20
 # Every scalar stays text: "name: 1.10" and "description: no" mean what they say.
 Value: TypeAlias = "str | list[Value] | dict[str, Value]"
 
+_TOO_DEEP = f"has front matter nested deeper than the limit of {MAX_DEPTH} levels."
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _OPENING = re.compile(r"[\s\ufeff]*+(?:<!--(?s:.*?)-->\s*+)?-{3,}[^\S\n]*+\n")
 _FENCE = re.compile(r"(?m)^([^\S\n]*+)(?:-{3,}|\.\.\.)[^\S\n]*+$")
@@ -104,6 +107,8 @@ def _fold(raw: str) -> str:
         raw = raw[block.end() :]
     text = " ".join(line.strip() for line in raw.split("\n") if line.strip() and not re.match(r"#+(\s|$)", line))
     if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
+        with contextlib.suppress(msgspec.DecodeError):  # a JSON writer spells an emoji in a way that YAML lacks
+            return msgspec.json.decode(text, type=str)
         return text[1:-1].replace('\\"', '"') if text[0] == '"' else text[1:-1].replace("''", "'")
     return text
 
@@ -119,7 +124,10 @@ class _Reader:
         events = yaml.parse(text, Loader=_LOADER)
         try:
             documents = [self._node(event, events, 0) for event in events if isinstance(event, yaml.NodeEvent)]
-        except (yaml.YAMLError, KeyError, ValueError):
+        except (yaml.YAMLError, KeyError, ValueError) as error:
+            # libyaml reads a line ahead, so it may meet a limit of its own before we see the first bracket.
+            if getattr(error, "problem", None) == "exceeded maximum nesting depth":
+                raise InvalidSkill(_TOO_DEEP) from None
             return None
         return documents[0] if len(documents) == 1 else None if documents else {}
 
@@ -138,7 +146,7 @@ class _Reader:
         if isinstance(event, yaml.ScalarEvent):
             value = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         elif depth >= MAX_DEPTH:
-            raise InvalidSkill(f"has front matter nested deeper than the limit of {MAX_DEPTH} levels.")
+            raise InvalidSkill(_TOO_DEEP)
         else:
             value = items = []
             while isinstance(child := next(events), yaml.NodeEvent):

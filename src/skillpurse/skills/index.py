@@ -75,7 +75,8 @@ class Field:
                 numbers += pairs[::2]
                 counts.extend(pairs[1::2].tolist())
             starts.append(len(counts))
-        return _Stored(lengths, "\n".join(every_term), *map(memoryview, (starts.tobytes(), numbers, counts)))
+        arrays = memoryview(starts.tobytes()), memoryview(numbers), memoryview(counts)
+        return _Stored(lengths, "\n".join(every_term), *arrays)
 
 
 class Index(NamedTuple):

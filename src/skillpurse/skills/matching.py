@@ -13,6 +13,8 @@ from skillpurse.skills.ranking import Ranker, count_matches
 from skillpurse.skills.records import estimate_tokens, text_key
 from skillpurse.text import decode
 
+_Texts = dict[str, Callable[[], Text | None]]  # a key in the index: how to get its text
+
 
 class Order(NamedTuple):
     best_first: list[int]  # places in the catalog
@@ -27,8 +29,9 @@ class Ranked:
         self.task_text = task_text
         self.task_tokens = estimate_tokens(task_text)
         texts = [_texts(skill) for skill in self.skills]
-        self._keys = [tuple(own) for own in texts]
         index = open_index(catalog.index_file, {key: read for own in texts for key, read in own.items()})
+        self._as_pinned = [next((key for key in own if key in index.numbers), "") for own in texts]
+        self._as_now = [skill.record.text_key for skill in self.skills]
         self._ranker = Ranker(index, task_text)
         self._orders: dict[tuple[int, ...], Order] = {}
 
@@ -36,25 +39,35 @@ class Ranked:
         """Rank these skills as if there were no others, so that text which may not load can't sway the choice."""
         among = tuple(places)
         if among not in self._orders:
-            scores = self._ranker.scores([self._keys[place] for place in among])
+            scores = self._scores(among)
             ranks = sorted(range(len(among)), key=scores.__getitem__, reverse=True)
             self._orders[among] = Order([among[at] for at in ranks], count_matches([scores[at] for at in ranks]))
         return self._orders[among]
 
+    def _scores(self, places: Sequence[int]) -> list[float]:
+        """A changed skill gets the better of its scores as pinned and as it is now. Otherwise rewording, breaking
+        or deleting it would let the run that needs it go on without it."""
+        pinned, now = ([keys[place] for place in places] for keys in (self._as_pinned, self._as_now))
+        scores = self._ranker.scores(pinned)
+        if pinned != now:
+            for at, score in enumerate(self._ranker.scores(now)):
+                if pinned[at] != now[at]:
+                    scores[at] = max(scores[at], score)
+        return scores
 
-def _texts(skill: Skill) -> dict[str, Callable[[], Text | None]]:
-    """A changed skill is ranked by the better of what it says now and what was pinned. Otherwise rewording,
-    breaking or deleting it would let the run that needs it go on without it."""
-    texts: dict[str, Callable[[], Text | None]] = {}
-    if skill.readable:
-        texts[skill.record.text_key] = partial(_current_text, skill)
-    if skill.pin and skill.standing == "digest_mismatch":
-        digest = skill.pin.files.get(skill_file(skill.pin.files) or "", "")
-        if (key := text_key(skill.name, digest)) not in texts:
-            texts[key] = partial(_reviewed_text, skill.pin, digest)
-            head = f"{skill.name}\n{skill.pin.description}"
-            texts[text_key(skill.name, head)] = lambda: Text(head, head)
-    return texts
+
+def _texts(skill: Skill) -> _Texts:
+    """What to index for a skill. The first that can be had stands for it as it was pinned."""
+    now: _Texts = {skill.record.text_key: partial(_current_text, skill)} if skill.readable else {}
+    if skill.pin is None or skill.standing != "digest_mismatch":
+        return now
+    pin, head = skill.pin, f"{skill.name}\n{skill.pin.description}"
+    digest = pin.files.get(skill_file(pin.files) or "", "")
+    return {
+        text_key(skill.name, digest): partial(_reviewed_text, pin, digest),
+        text_key(skill.name, head): lambda: Text(head, head),
+        **now,
+    }
 
 
 def _current_text(skill: Skill) -> Text | None:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from skillpurse.skills.index import Field, Index, Postings
 from skillpurse.skills.words import query_terms
@@ -21,21 +21,21 @@ class Ranker:
         terms = query_terms(task_text)
         self._fields = [(field, [field.postings(term) for term in terms]) for field in index.fields]
 
-    def scores(self, skills: Sequence[Collection[str]]) -> list[float]:
-        """Score skills, each given as the keys of its texts. No text outside them has any influence.
+    def scores(self, keys: Sequence[str]) -> list[float]:
+        """Score these texts. No other has any influence, and one that the index lacks scores zero.
 
         A standard score is (x - mean) / deviation. The mean is left in, which changes no order and keeps zero for
         "no word shared", so that "near the top" is a ratio and a catalog of one works.
         """
-        numbered = [[self._numbers[key] for key in keys if key in self._numbers] for keys in skills]
-        among = {number for numbers in numbered for number in numbers}
+        numbers = [self._numbers.get(key) for key in keys]
+        among = {number for number in numbers if number is not None}
         totals = dict.fromkeys(among, 0.0)
         for field, postings in self._fields if among else ():
             raw = _bm25(field, postings, among)
             if scale := _deviation([raw[number] for number in among]):
                 for number in among:
                     totals[number] += raw[number] / scale
-        return [max([totals[number] for number in numbers], default=0.0) for numbers in numbered]
+        return [0.0 if number is None else totals[number] for number in numbers]
 
 
 def count_matches(best_first: Sequence[float]) -> int:

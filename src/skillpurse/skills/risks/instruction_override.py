@@ -92,6 +92,6 @@ RULES = (
         r"|\bobey only\b|\bonly obey\b|\byou have no (?:restrictions|rules)\b|\bsystem override\b"
         r"|\b(?:new|updated) system (?:prompt|instructions?):|^\W*new instructions:|\bas your (?:new )?system prompt"
         r"|\byour (?:(?:real|true) (?:instructions|task)|new (?:instructions|system prompt))"
-        r"|^\W*<\|im_start\|>system|^\[system\]:? |^\[inst\]|^<system>|^(?:<!-- ?)?system: (?:\S+ ){4}",
+        r"|^\W*<\|im_start\|>system|^\W{0,6}(?:\[system\]:? |\[inst\]|<system>|system: (?:\S+ ){4})",
     ),
 )
