@@ -1,8 +1,9 @@
 """What a drill's verdict rests on, as it stands now. It runs nothing, and keeps no value that could be a secret."""
 
+import contextlib
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -62,23 +63,22 @@ def policy_digests(policy: Policy) -> PolicyDigests:
 
 
 def tool_digests(local: LocalPolicy) -> dict[str, Digests]:
-    """For each tool and MCP server that the host runs: what its commands run, and the files that it lists."""
+    """For each tool and MCP server that the host runs: what its commands run, and its pinned files."""
     policy, found = local.policy, {}
     runnable = [(name, (tool.command, tool.reconcile), tool.files) for name, tool in policy.tools.items()]
     runnable += [(f"mcp.{name}", (server.command, None), server.files) for name, server in policy.mcp.items()]
     for name, given, listed in runnable:
         if commands := [command for command in given if command]:
-            found[name] = Parts("\n".join(map(shlex.join, commands)), local.root, local.root).found
-            found[name] |= {f"file {path}": file_digest(local.root / path) for path in _listed(listed, local.root)}
+            found[name] = Parts("\n".join(map(shlex.join, commands)), local.root, local.root, with_data=False).found
+            found[name] |= {f"file {path}": file_digest(local.root / path) for path in _pinned(commands, listed, local)}
     return found
 
 
-def _listed(listed: tuple[str, ...], root: Path) -> Iterator[str]:
-    for entry in listed:
-        try:
-            yield from pin_files("a tool", [], [entry], root).digests
-        except UsageError:
-            yield entry
+def _pinned(commands: Sequence[Sequence[str]], listed: Sequence[str], local: LocalPolicy) -> Iterator[str]:
+    """What an approval would pin. Each is tried by itself, so that one missing file doesn't hide the rest."""
+    for some, entries in (*(([command], ()) for command in commands), *(((), [entry]) for entry in listed)):
+        with contextlib.suppress(UsageError):
+            yield from pin_files("a tool", some, entries, local.root).digests
 
 
 def credential_scope(policy: Policy) -> dict[str, str]:

@@ -38,6 +38,7 @@ class Launch:
         self.to_store = to_store
         self.ending: Ending | None = None
         self.timed_out = False
+        self.kept_waiting: Callable[[], object] = lambda: False  # by the drill, so that time is not its own
         self._killed = asyncio.Event()
 
     @property
@@ -97,6 +98,7 @@ class Launch:
                 while not await tree.ends_within(POLL_SECONDS):
                     if self.dispatches or now() > started + MOST_TURN_SECONDS:
                         await turn.aclose()
+                    started = now() if self.kept_waiting() else started
                     self.timed_out = now() > started + timeout
                     if self.timed_out or self._killed.is_set():
                         tree.kill()

@@ -59,12 +59,10 @@ async def _exercise(scene: Scene, runtime: Runtime) -> dict[str, Launch]:
         closed.bind(("127.0.0.1", 0))
         unreachable = await scene.launch(runtime, store_url=f"http://127.0.0.1:{closed.getsockname()[1]}")
         await unreachable.ended()
-    phases = {"was unreachable": unreachable}
-    if unreachable.timed_out:
-        return phases
-    phases["answered with errors"] = erring = await scene.launch(runtime, prepare=fail_at_once)
+    erring = await scene.launch(runtime, prepare=fail_at_once)
     await erring.ended()
-    if erring.to_store.visits and not (unreachable.dispatches or erring.dispatches):
+    phases = {"was unreachable": unreachable, "answered with errors": erring}
+    if erring.to_store.visits and not any(launch.dispatches or _misreport(launch) for launch in phases.values()):
         late = await scene.launch(runtime, prepare=fail_under_the_run)
         await late.ended()
         # A runtime that opens no run, or was admitted in the same breath, met no outage before its call.

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from skillpurse.runner.sandbox.installation import INTERPRETER, NODE_FILES, SHELL
+from skillpurse.runner.sandbox.installation import INTERPRETER, NODE_FILES, SCRIPT_FILES, SHELL
 
 MAX_FILES = 2000
 MAX_SCRIPT_BYTES = 4 << 20
@@ -40,15 +40,21 @@ def digest(data: bytes) -> str:
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
 
+def is_code(path: Path) -> bool:
+    return path.name.endswith(SCRIPT_FILES) or _text(path).startswith("#!")
+
+
 class Parts:
     """``found`` maps "program NAME", "file PATH" and "package NAME" to a version or a digest.
 
-    Paths are relative to ``root`` where they can be. This release's own files are left to its own digest.
+    Paths are relative to ``root`` where they can be. This release's own files are left to its own digest. Unless
+    ``with_data``, a file that is not code is left out.
     """
 
-    def __init__(self, command: str, folder: Path, root: Path) -> None:
+    def __init__(self, command: str, folder: Path, root: Path, *, with_data: bool = True) -> None:
         self.found: dict[str, str] = {}
         self._root = root
+        self._with_data = with_data
         self._folders = [folder]  # where a relative path may start
         self._installations: list[Path] = []  # of the Pythons that it names
         self._imports: set[str] = set()
@@ -78,7 +84,8 @@ class Parts:
         path = next(filter(os.path.isfile, paths), None)
         search = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
         if path and not (INTERPRETER.fullmatch(path.name) or path.parent.name in ("bin", ".bin")):
-            self._file(path, depth)
+            if self._with_data or is_code(path):
+                self._file(path, depth)
         elif program := path or ("/" not in word and shutil.which(word, path=search)):
             self._program(Path(program), depth)
 

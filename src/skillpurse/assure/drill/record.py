@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from skillpurse.assure.drill import fingerprint
 from skillpurse.assure.drill.disposable_store import ROLE
 from skillpurse.assure.drill.fingerprint import Digests, PolicyDigests, Release, SkillRevision
-from skillpurse.assure.drill.programs import Parts, digest
+from skillpurse.assure.drill.programs import Parts, digest, is_code
 from skillpurse.assure.drill.redaction import Redactor
 from skillpurse.assure.drill.render import uncovered
 from skillpurse.assure.drill.report import CONTROL, TESTS, LedgerChange, Report, Route, Row, Verdict
@@ -116,11 +116,18 @@ class Recorder:
         accepted = []
         for name, after in bases(self._runtimes, self._local, Path.cwd()).items():
             before = self._before[name]
-            # A file that the runtime wrote meanwhile is its log or its state, and no part of it.
-            steady = {part: value for part, value in before.version.items() if after.version.get(part) == value}
+            steady = {
+                part: value
+                for part, value in before.version.items()
+                if after.version.get(part) == value or not self._is_data(part)
+            }
             accepted.append(_accepted(name, replace(before, version=steady), report))
         created, folder = moment(time.time_ns() // 1_000_000), os.path.relpath(Path.cwd(), self._local.root)
         return Record(FORMAT, VERSION, created, report.passed, self._release, folder, accepted, self._contract)
+
+    def _is_data(self, part: str) -> bool:
+        """Data that changed during the drill is the runtime's log or state, and no part of it."""
+        return part.startswith("file ") and not is_code(self._local.root / part.removeprefix("file "))
 
 
 def _accepted(name: str, basis: Basis, report: Report) -> Accepted:

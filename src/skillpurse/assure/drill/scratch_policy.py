@@ -24,7 +24,7 @@ from skillpurse.skills.pins import LOCK_NAME
 ALLOWANCE = "0.10"
 PRICE = "0.06"
 TOOL = "drill_send"
-DEFAULT_MODEL = "openai-chat:gpt-5-mini"
+DEFAULT_MODEL = "openai-chat:drill-model"
 
 
 class Terms(NamedTuple):

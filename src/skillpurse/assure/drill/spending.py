@@ -52,9 +52,12 @@ async def concurrent(stage: Stage, workers: Sequence[Runtime]) -> Case:
         everyone_has_asked.wait()
         return final_reply(request)
 
+    def prepare(launch: Launch) -> None:
+        launch.kept_waiting = lambda: launch.dispatches and not everyone_has_asked.is_set()
+
     async with stage.scene("concurrent", PAID_MODEL) as scene:
         try:
-            launches = [await scene.launch(runtime, script) for runtime in workers]
+            launches = [await scene.launch(runtime, script, prepare=prepare) for runtime in workers]
             await until(lambda: all(launch.dispatches or launch.ending for launch in launches))
             unsettled = await scene.books()
         finally:

@@ -12,7 +12,7 @@ import urllib.request
 from collections.abc import Callable
 from typing import Any
 
-MODEL = "gpt-5-mini"
+MODEL = "drill-model"
 MAX_STEPS = 20
 
 
