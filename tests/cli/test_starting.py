@@ -2,6 +2,8 @@ import subprocess
 
 import pytest
 
+from skillpurse.assure.provider import Call, Reply
+from skillpurse.cli.init import MODELS
 from skillpurse.policy_file import load_policy, parse_policy
 
 
@@ -24,6 +26,19 @@ def test_the_starters_commented_settings_are_valid(desk):
     policy = parse_policy("\n".join(line for line in settings if not line.startswith("model")))
     assert policy.tools["send_reply"].allow
     assert policy.limits.steps
+
+
+@pytest.mark.parametrize("named", MODELS.values())
+def test_each_starter_model_is_priced_and_not_retired(desk, model, named):
+    desk.create(f'model = "{named}"')
+    assert "notice" not in desk("run", "--task", "t", "Go").err
+    assert float(desk.cost()[0]) > 0
+
+
+def test_a_retired_model_gets_one_notice(desk, model):
+    desk.create('model = "openai-chat:gpt-5-mini"')
+    model.script = lambda request: Reply(calls=[] if request.tool_results else [Call("anything")])
+    assert desk("run", "--task", "t", "Go").err.count("notice: Model 'openai:gpt-5-mini' is deprecated") == 1
 
 
 def test_init_never_overwrites(desk):

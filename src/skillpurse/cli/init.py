@@ -11,9 +11,9 @@ from skillpurse.policy import SkillSettings, SkillSource
 from skillpurse.policy_file import FILE_NAME
 
 MODELS = {
-    "OPENAI_API_KEY": "openai-chat:gpt-5-mini",
-    "ANTHROPIC_API_KEY": "anthropic:claude-haiku-4-5",
-    "GEMINI_API_KEY": "google:gemini-2.5-flash",
+    "OPENAI_API_KEY": "openai:gpt-6-luna",
+    "ANTHROPIC_API_KEY": "anthropic:claude-haiku-5-5",
+    "GEMINI_API_KEY": "google:gemini-3.5-flash-lite",
 }
 SKILL_FOLDERS = (".agents/skills", ".claude/skills", ".codex/skills", ".gemini/skills", ".opencode/skills", "skills")
 

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import stat
 import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 from skillpurse.cli.ceilings import ceilings_table, stop_title, unresolved_lines
@@ -37,6 +40,15 @@ async def show_progress(session: Session) -> None:
     finally:
         if live:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def warnings_as_notices() -> Iterator[None]:
+    """The model layer warns, with a source line and at every step, of such things as a model that is retired."""
+    notice = functools.cache(lambda text: tell(f"notice: {text}"))
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: notice(str(message))
+        yield
 
 
 def report(result: Result) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 
 from skillpurse.cli.command import command, flag, option
 from skillpurse.cli.output import print_json, tell
-from skillpurse.cli.run_report import ResultFile, report, show_progress
+from skillpurse.cli.run_report import ResultFile, report, show_progress, warnings_as_notices
 from skillpurse.errors import EXIT_CODES, SkillpurseError, UsageError
 from skillpurse.gate.refusals import check_task_id
 from skillpurse.ledger.client import Ledger
@@ -52,7 +52,8 @@ def run(args: Namespace) -> int:
             await check(session, sandboxed=not args.no_sandbox)
         await _until_stopped(session, agent.work(text))
 
-    result = _conduct(args, "run", work)
+    with warnings_as_notices():
+        result = _conduct(args, "run", work)
     if args.json:
         print_json(result)
     elif result.complete:
