@@ -23,9 +23,9 @@ def find_binaries():
 class Cluster:
     """Its commits are synced, as in production. PostgreSQL refuses to run as root, so root runs it as nobody."""
 
-    def __init__(self):
+    def __init__(self, under=None):
         self.binaries = find_binaries()
-        self.folder = Path(tempfile.mkdtemp(prefix="skillpurse-postgres-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="skillpurse-postgres-", dir=under))
         self.port = free_port()
         self.process = None
         self._numbers = itertools.count()
