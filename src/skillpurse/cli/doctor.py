@@ -79,7 +79,7 @@ def _sandbox(local: LocalPolicy) -> Finding:
     from skillpurse.gate.processes import PYTHON
     from skillpurse.gateway.upstreams import Upstreams
     from skillpurse.runner.process import exit_code, launch
-    from skillpurse.runner.sandbox import Confinement
+    from skillpurse.runner.sandbox import AS_THE_OWNER, Confinement
 
     settings = local.policy.sandbox
     read, write = (
@@ -99,8 +99,7 @@ def _sandbox(local: LocalPolicy) -> Finding:
     with tempfile.TemporaryDirectory(prefix="skillpurse-") as scratch:
         read_only = asyncio.run(probe(Path(scratch)))
     if read_only:
-        fix = "Run as the folder's owner. In the sandbox, root has no rights over other users' files."
-        return Finding("warning", "It starts, but an agent could not write to this folder.", fix)
+        return Finding("warning", "It starts, but an agent could not write to this folder.", AS_THE_OWNER)
     if gaps:
         return Finding("warning", f"It starts. Uncovered: {'; '.join(gaps)}.")
     return Finding("ok", "It starts, and its only network is the gate.")
@@ -121,7 +120,8 @@ def _keys(local: LocalPolicy) -> Finding:
 
     policy = local.policy
     upstreams = Upstreams(policy.providers, os.environ)
-    needed = {each.key_env for each in (*policy.providers.values(), *policy.mcp.values()) if each.key_env}
+    needed = {provider.key_env for provider in policy.providers.values() if provider.key_env}
+    needed |= {server.key_env for server in policy.mcp.values() if server.key_env}
     present = sorted(name for name in upstreams.key_variables() | needed if os.environ.get(name, "").strip())
     if missing := sorted(needed.difference(present)):
         return Finding("fault", f"The policy needs {', '.join(missing)}.", "Set that where skillpurse runs.")

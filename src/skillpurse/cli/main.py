@@ -70,6 +70,7 @@ def load(name: str, parser: argparse.ArgumentParser) -> Command:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    _open_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -87,6 +88,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         return _report(SkillpurseError(f"{where}{error.strerror or error}.", "Correct that and try again."), words)
+
+
+def _open_closed_streams() -> None:
+    """Else the first file or socket to be opened would become the agent's stdin or stdout."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, stream := open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
 
 
 def _dispatch(words: list[str]) -> int:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from skillpurse.errors import CeilingReached
 from skillpurse.gate.processes import Tree
 from skillpurse.runner.process import exit_code, find_program, terminate
-from skillpurse.runner.process_setup import launch_in_run
+from skillpurse.runner.process_setup import announce, launch_in_run
 from skillpurse.runner.sandbox import backend
-from skillpurse.runner.terminal import on_terminal, own_terminal, terminal_put_back
+from skillpurse.runner.terminal import on_terminal, own_terminal, screen_put_back, terminal_put_back
 
 if TYPE_CHECKING:
     from skillpurse.runner.session import Session
@@ -31,6 +31,7 @@ def preflight(command: Sequence[str], sandboxed: bool) -> None:
 
 async def execute(session: "Session", command: Sequence[str], *, sandboxed: bool) -> int:
     """Run the agent until nothing of its tree is left. Returns its exit code, or 128 + N for a signal."""
+    announce(session, sandboxed=sandboxed)
     terminal = on_terminal()
     signals = _hear_interrupts(session)
     with terminal_put_back():
@@ -50,17 +51,19 @@ async def _end_when_stopped(session: "Session", tree: Tree) -> None:
     error = await session.stopped()
     out_of_time = isinstance(error, CeilingReached) and error.ceiling == "seconds"
     if out_of_time or not await tree.ends_within(STOP_SECONDS):
-        await terminate(tree)
+        with screen_put_back():
+            await terminate(tree)
 
 
 async def _end_when_interrupted(signals: asyncio.Queue[int], tree: Tree, terminal: bool) -> None:
     number = await signals.get()
-    # The terminal has already sent Ctrl-C to the agent, and many agents read a second one as "don't clean up".
-    if not (terminal and number in (signal.SIGINT, signal.SIGQUIT) and own_terminal() is not None):
-        tree.signal(number, whole_tree=number == signal.SIGTERM)
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(signals.get(), INTERRUPT_SECONDS)
-    await terminate(tree)
+    with screen_put_back():
+        # The terminal has already sent Ctrl-C to the agent, and many agents read a second one as "don't clean up".
+        if not (terminal and number in (signal.SIGINT, signal.SIGQUIT) and own_terminal() is not None):
+            tree.signal(number, whole_tree=number == signal.SIGTERM)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(signals.get(), INTERRUPT_SECONDS)
+        await terminate(tree)
 
 
 def _hear_interrupts(session: "Session") -> asyncio.Queue[int]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,11 +10,12 @@ from typing import TYPE_CHECKING
 from skillpurse.errors import UsageError
 from skillpurse.folders import state_folder
 from skillpurse.gate.processes import Stream, Tree
+from skillpurse.gate.tool_files import installation_of
 from skillpurse.runner import profiles
 from skillpurse.runner.models import split_model
 from skillpurse.runner.process import launch
 from skillpurse.runner.profiles.reserved import stand_ins
-from skillpurse.runner.sandbox import GATE_URL, HOME, Confinement
+from skillpurse.runner.sandbox import AS_THE_OWNER, GATE_URL, HOME, Confinement
 
 if TYPE_CHECKING:
     from skillpurse.runner.session import Session
@@ -26,9 +28,13 @@ WITHOUT_SANDBOX = (
 )
 
 
-def note_uncovered(session: "Session", *, sandboxed: bool) -> None:
+def announce(session: "Session", *, sandboxed: bool) -> None:
+    """Once in a run, before its first command: say what stays open, and what will not work."""
     hosts = [f"network: {host} is reachable through the proxy, unmetered" for host in session.policy.sandbox.hosts]
-    session.uncovered.extend(gap for gap in (hosts if sandboxed else WITHOUT_SANDBOX) if gap not in session.uncovered)
+    session.uncovered.extend(hosts if sandboxed else WITHOUT_SANDBOX)
+    folder = session.workspace.stat()
+    if sandboxed and os.geteuid() == 0 != folder.st_uid and not folder.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        session.notify(f"The agent can't write to {session.workspace}, which is another user's. {AS_THE_OWNER}")
 
 
 @contextlib.asynccontextmanager
@@ -48,13 +54,13 @@ async def launch_in_run(
     api, model = _model(session)
     holds = {"sandboxed": sandboxed, "tools": session.has_tools, "model": model, api: model}
     values = {"url": url, "token": session.token, "home": HOME if sandboxed else str(home), "model": model}
+    values["workspace"] = str(session.workspace.resolve())
     setup = profiles.set_up(command, [condition for condition, value in holds.items() if value], values)
     files = stand_ins(session.workspace, setup.reserved, sandboxed=sandboxed)
     if sandboxed or setup.env:
         profiles.furnish(home, setup.files, dict.fromkeys(setup.skill_folders, session.skills_folder))
     wanted = session.policy.sandbox.env if sandboxed else os.environ
     env = {name: os.environ[name] for name in wanted if name in os.environ and name not in session.secret_names}
-    note_uncovered(session, sandboxed=sandboxed)
     async with launch(
         setup.command,
         env=env | setup.env | session.variables(url) | dict(extra_env or {}),
@@ -76,6 +82,15 @@ def _model(session: "Session") -> tuple[str, str]:
         return "", ""
 
 
+def _installations_on_path(session: "Session") -> list[Path]:
+    """A host's tool that runs `python` gets the activated environment, which is often in the workspace."""
+    policy = session.policy
+    if not any(tool.command for tool in policy.tools.values()) and not any(s.command for s in policy.mcp.values()):
+        return []
+    found = (installation_of(Path(folder, "any")) for folder in os.get_exec_path() if os.path.isabs(folder))
+    return list(filter(None, found))
+
+
 async def _confinement(session: "Session", scratch: Path, files: dict[str, str]) -> Confinement:
     settings = session.policy.sandbox
     sources = [source.path for source in session.policy.skills.sources if source.path]
@@ -94,7 +109,7 @@ async def _confinement(session: "Session", scratch: Path, files: dict[str, str])
         read=read,
         write=write,
         private=[*session.private_paths, session.scratch],
-        trusted=list(session.trusted_paths),
+        trusted=[*session.trusted_paths, *_installations_on_path(session)],
         skills=session.skills_folder,
         skill_folders=profiles.skill_folders(),
         skill_sources=skill_sources,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from skillpurse.gate.processes import Capture
 from skillpurse.runner.process import exit_code, terminate
-from skillpurse.runner.process_setup import launch_in_run, note_uncovered
+from skillpurse.runner.process_setup import announce, launch_in_run
 
 if TYPE_CHECKING:
     from skillpurse.runner.session import Session
@@ -22,7 +22,7 @@ VARIABLE = "SKILLPURSE_COMMAND"
 
 async def check(session: "Session", *, sandboxed: bool) -> None:
     """Raise Unavailable now, before anything is spent, if the sandbox can't start."""
-    note_uncovered(session, sandboxed=sandboxed)
+    announce(session, sandboxed=sandboxed)
     if sandboxed:
         async with launch_in_run(session, ["/bin/sh", "-c", ":"], sandboxed=True, stdin=subprocess.DEVNULL) as tree:
             await tree.wait()

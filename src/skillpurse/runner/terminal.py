@@ -6,6 +6,9 @@ import signal
 import termios
 from collections.abc import Iterator
 
+# Leave the alternate screen; turn off mouse, focus and paste reports and the extended keyboard; show the cursor.
+PLAIN_SCREEN = b"\x1b[?1047l\x1b[?1000;1002;1003;1004;1006;2004l\x1b[<u\x1b[0m\x1b[?25h\r\n\x1b[J"
+
 
 def on_terminal() -> bool:
     return any(map(os.isatty, (0, 1, 2)))
@@ -39,6 +42,20 @@ def terminal_put_back() -> Iterator[None]:
                 if os.isatty(0) and os.isatty(1):
                     termios.tcsetattr(terminal, termios.TCSADRAIN, modes)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextlib.contextmanager
+def screen_put_back() -> Iterator[None]:
+    """Round the ending of an agent. One that had the whole screen may not live to give it back."""
+    full_screen = False
+    with contextlib.suppress(OSError, termios.error):
+        full_screen = os.tcgetpgrp(1) == os.getpgrp() and not termios.tcgetattr(1)[3] & termios.ICANON
+    try:
+        yield
+    finally:
+        if full_screen:
+            with contextlib.suppress(OSError):
+                os.write(1, PLAIN_SCREEN)
 
 
 def _lives(group: int) -> bool:

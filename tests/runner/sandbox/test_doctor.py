@@ -26,7 +26,7 @@ def doctor(site, monkeypatch, capsys):
 
 def test_a_sound_machine_passes_and_is_left_as_it_was(site):
     need_sandbox()
-    site.home.policy('model = "openai-chat:gpt-5-mini"\n')
+    site.home.policy('model = "openai:gpt-6-luna"\n')
     ran = site.home.run("doctor")
     names = ["policy", "store", "sandbox", "keys", "prices", "skills"]
     assert [line.split()[:2] for line in ran.stdout.splitlines()] == [[name, "ok"] for name in names]

@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from skillpurse.runner.terminal import PLAIN_SCREEN
 from tests.support import SKILLPURSE, wait_until
 from tests.support.sandbox import BOTH_WAYS
 from tests.support.trees import STUBBORN, is_dead, is_up
@@ -161,6 +162,22 @@ os.kill(os.getpid(), signal.SIGKILL)
         os.write(keyboard, b"more\n")
         shows("got more")
     assert site.result["agent_exit"] == 128 + signal.SIGKILL
+
+
+def test_a_full_screen_agent_that_is_ended_leaves_a_plain_screen(site, sandboxed):
+    site.approve()
+    script = "import time, tty; tty.setraw(0); print('drawn', flush=True); time.sleep(200)"
+    with on_a_terminal(site, ["python", "-c", script], sandboxed) as (host, _, shows):
+        shows("drawn")
+        host.terminate()
+        assert f"{PLAIN_SCREEN.decode()}skillpurse: task t" in shows("was interrupted").replace("\r\r", "\r")
+
+
+def test_closed_streams_are_no_obstacle(site, sandboxed):
+    site.approve()
+    closing = ["sh", "-c", '"$@" <&- >&-', "-"]
+    assert site.home.spawn([*closing, *SKILLPURSE, *site.words(["touch", "ran"], sandboxed)]).wait(60) == 0
+    assert (site.work / "ran").exists()
 
 
 def test_the_agent_cannot_type_into_the_terminal(site, sandboxed):

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import pytest
+
 from tests.support.sandbox import BOTH_WAYS, listening
 
 
@@ -21,6 +23,13 @@ def test_the_agent_never_gets_a_key_and_its_token_is_in_no_process_list(site, sa
     assert len(family) >= 3
     assert not any(env["SKILLPURSE_TOKEN"] in Path(f"/proc/{pid}/cmdline").read_text() for pid in family)
     host.communicate("\n", timeout=60)
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can enter another user's workspace as its own")
+def test_root_is_told_that_it_cannot_write_to_another_users_workspace(site):
+    site.approve()
+    os.chown(site.work, 54321, 54321)
+    assert "Run as the folder's owner" in site.exec("touch", "made", code=1).stderr
 
 
 def test_a_store_inside_the_workspace_is_closed_and_stays_in_place(site):

@@ -1,10 +1,11 @@
 """What the host trusts later can't be changed, replaced or created; and hiding skills leaves git as it was."""
 
 import os
+import shutil
 
 import pytest
 
-from tests.support import wait_until
+from tests.support import need, wait_until
 from tests.support.sandbox import BOTH_WAYS
 
 TOOL = '[tools.send]\ncommand = ["python", "tools/mail/send.py"]\n'
@@ -74,6 +75,34 @@ def test_that_check_runs_even_if_the_host_is_killed(site):
     host.kill()
     assert "skillpurse.lock" in host.communicate(timeout=60)[1]
     assert not (site.work / "skillpurse.lock").exists()
+
+
+@BOTH_WAYS
+def test_an_environment_in_the_workspace_that_the_hosts_tools_run_on_cannot_be_changed(site, sandboxed):
+    site.home.write(".venv/pyvenv.cfg", "")
+    for path in ("tools/mail/send.py", ".venv/bin/activate", ".venv/lib/site.txt", "bin/deploy"):
+        site.home.write(path, "")
+    site.approve(TOOL)
+    path = {"PATH": f"{site.work}/.venv/bin:{site.work}/bin:{site.home.env['PATH']}"}
+    script = "for new in .venv/bin/python .venv/lib/start.pth bin/skillpurse; do touch $new && echo $new; done; :"
+    assert len(site.sh(script, env=path, sandboxed=sandboxed).split()) == (0 if sandboxed else 3)
+
+
+def test_sources_that_the_host_imports_stay_writable_and_are_listed(site):
+    site.home.write("src/app.py", "")
+    site.approve()
+    site.sh("echo x > src/app.py; touch src/sitecustomize.py", env={"PYTHONPATH": "src"})
+    assert sorted(os.listdir(site.work / "src")) == ["app.py", "sitecustomize.py.untrusted"]
+    assert ["PYTHONPATH" in gap for gap in site.result["uncovered"]] == [True, False]
+
+
+def test_the_host_imports_nothing_that_the_agent_leaves_in_the_workspace(site):
+    need(shutil.which("curl"), "curl is missing")
+    site.home.write("tools/mail/send.py", "print('sent')")
+    site.approve(TOOL)
+    call = 'curl -s -d {} -H "Authorization: Bearer $SKILLPURSE_TOKEN" $SKILLPURSE_URL/tools/send'
+    assert "sent" in site.sh(f'echo \'open("imported", "w")\' > jsonschema.py; {call}')
+    assert not (site.work / "imported").exists()
 
 
 def test_a_replaced_link_is_put_back(site):

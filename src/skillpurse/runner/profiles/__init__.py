@@ -16,7 +16,7 @@ from skillpurse.runner.sandbox.installation import INTERPRETER, PROGRAM_STARTS, 
 LAUNCHERS = {"env", "timeout", "time", "nice", "nohup", "stdbuf", "npx", "bunx", "pnpm", "npm", "yarn", "exec", "dlx"}
 KEYWORDS = {"if", "then", "else", "elif", "while", "until", "do", "!", "{"}
 SEPARATOR = re.compile(r"[();|&\n]+")
-PLACEHOLDER = re.compile(r"\{(url|token|home|model)\}")
+PLACEHOLDER = re.compile(r"\{(url|token|token_end|home|workspace|model)\}")
 
 
 class Setup(NamedTuple):
@@ -68,6 +68,7 @@ def _names(profile: dict[str, Any], word: str) -> bool:
 def set_up(command: Sequence[str], conditions: Collection[str], values: Mapping[str, str]) -> Setup:
     """The command, variables and files for the CLIs that ``command`` starts. Any other command is left as it is."""
     setup = Setup(list(command), {}, {}, [], {})
+    values = {"workspace": "", "token_end": values["token"][-20:], **values}
     for profile, place in recognise(command):
         for condition, extra in profile.get("when", {}).items():
             if condition in conditions:

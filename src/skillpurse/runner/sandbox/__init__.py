@@ -14,6 +14,7 @@ PROXY_PORT = 17879
 GATE_URL = f"http://127.0.0.1:{GATE_PORT}"
 HOME = "/run/skillpurse/home"
 
+AS_THE_OWNER = "Run as the folder's owner: in the sandbox, root has no rights over other users' files."
 OR_UNSANDBOXED = "Or pass --no-sandbox to run anyway; the result then lists what is open."
 
 

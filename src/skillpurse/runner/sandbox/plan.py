@@ -57,7 +57,7 @@ class Plan:
 
     def _show_granted(self, workspace: str) -> list[str]:
         granted = []
-        for paths, writable in (([workspace, *self.wanted.write], True), (self.wanted.read, False)):
+        for paths, writable in (([workspace, *map(str, self.wanted.write)], True), (map(str, self.wanted.read), False)):
             for path in map(os.path.abspath, paths):
                 real = os.path.realpath(path)
                 if real == "/" or within(real, "/proc") or real in ("/dev", "/run"):
@@ -178,6 +178,7 @@ class Plan:
             paths += parts if within(self.workspace, os.path.realpath(prefix)) else [prefix]
         if self.view.writable(self._home):
             paths += [f"{self._home}/{name}" for name in START_UP_FILES]
+        paths += self._search_paths()
         for path in sorted(paths):
             if not within(self.workspace, os.path.realpath(path)):
                 self.guard.protect(path)
@@ -192,6 +193,16 @@ class Plan:
         for path in map(os.path.abspath, self.wanted.read):
             if not within(self.workspace, os.path.realpath(path)):
                 self.guard.protect(path)
+
+    def _search_paths(self) -> list[str]:
+        """Where the host and its tools find programs and start-up code. A project's sources must stay writable."""
+        for entry in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
+            if self.view.writable(real := os.path.realpath(entry)):
+                self.gaps.append(f"files: PYTHONPATH names {real}, so the host imports what the agent writes there")
+        start_up = [f"{folder}/{name}customize" for folder in sys.path[1:] for name in ("site", "user")]
+        modules = [f"{name}{ending}" for name in start_up for ending in ("", ".py", ".pyc")]
+        writable = [path for path in modules if self.view.writable(os.path.dirname(path))]
+        return [*filter(os.path.isabs, os.get_exec_path()), *writable]
 
     def _furnish(self, config: list[git.Setting]) -> None:
         home = Path(self.scratch, "home")
