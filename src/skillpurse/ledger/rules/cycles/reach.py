@@ -1,6 +1,7 @@
 """Which subjects a key may spend on."""
 
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -22,13 +23,16 @@ class Reach(Struct, frozen=True):
     scope_filter: tuple[str, ...] = ()
 
     def refuses(self, subject: Subject) -> Denial | None:
-        if self.tasks:
-            task = task_of(subject)
-            if task is None or not any(fnmatchcase(task, glob) for glob in self.tasks):
-                return NOT_ITS_TASK
+        if self.tasks and not _is_among(task_of(subject), self.tasks):
+            return NOT_ITS_TASK
         if self.scope_filter:
             scopes = [scope.lower() for scope in spell(subject, None)]
             names = [*scopes, *scopes[-1].split("/")]
             if not any(fnmatchcase(name, glob.lower()) for name in names for glob in self.scope_filter):
                 return FILTERED
         return None
+
+
+@lru_cache(maxsize=1024)
+def _is_among(task: str | None, globs: tuple[str, ...]) -> bool:
+    return task is not None and any(fnmatchcase(task, glob) for glob in globs)

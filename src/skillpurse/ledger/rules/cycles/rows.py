@@ -31,7 +31,7 @@ class Action(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     tags: Annotated[list[Text64], Meta(max_length=10)] | None = None
 
 
-class Standing(Struct, frozen=True, array_like=True):
+class Standing(Struct, frozen=True, array_like=True, gc=False):
     """A budget's figures as one reply gave them, kept so that a replay gives the same."""
 
     scope: str

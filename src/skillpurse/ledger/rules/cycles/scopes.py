@@ -5,6 +5,7 @@ case, but for the tenant's name and a task's, which stay as they were first spel
 """
 
 import re
+from functools import lru_cache
 from itertools import accumulate
 
 from skillpurse.ledger.machine import Rows
@@ -33,21 +34,27 @@ def task_of(subject: Subject) -> str | None:
     return subject.workflow if subject.tenant and not subject.workspace and not subject.app else None
 
 
-def spell(subject: Subject, task: str | None) -> list[str]:
+def spell(subject: Subject, task: str | None) -> tuple[str, ...]:
     """The subject's scopes, outermost first."""
+    return _spell(levels(subject), task)
+
+
+@lru_cache(maxsize=1024)
+def _spell(values: tuple[str | None, ...], task: str | None) -> tuple[str, ...]:
     segments = [
         f"{level}:{value if level == 'tenant' else task if task and level == 'workflow' else value.lower()}"
-        for level, value in zip(LEVELS, levels(subject), strict=True)
+        for level, value in zip(LEVELS, values, strict=True)
         if value
     ]
     return ancestry("/".join(segments))
 
 
-def ancestry(scope: str) -> list[str]:
-    return list(accumulate(scope.split("/"), "{}/{}".format))
+@lru_cache(maxsize=1024)
+def ancestry(scope: str) -> tuple[str, ...]:
+    return tuple(accumulate(scope.split("/"), "{}/{}".format))
 
 
-def resolve(rows: Rows, subject: Subject, now: int) -> tuple[list[str], list[Account]]:
+def resolve(rows: Rows, subject: Subject, now: int) -> tuple[tuple[str, ...], list[Account]]:
     """The subject's scopes, and the accounts of those that have one."""
     if subject.tenant is None:
         return spell(subject, None), []

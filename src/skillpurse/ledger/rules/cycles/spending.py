@@ -164,11 +164,13 @@ def enter(
         if account.calendar and is_cost:
             books._enter_in_calendar(account, charged, now)
         if account.task:
+            # Numbered first, so that new rows land side by side in an index, and a commit writes fewer pages.
+            entry = f"{account.next_seq(now):09d}.{id}"
             operation = Operation(
-                key=f"{account.task}/{id}",
+                key=f"{account.task}/{entry}",
                 task=account.task,
-                id=id,
-                seq=account.next_seq(now),
+                id=entry,
+                seq=account.seq,
                 at_ms=now,
                 run="cycles",
                 runtime="cycles",
