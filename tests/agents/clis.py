@@ -42,7 +42,7 @@ CLIS = {
     ),
     "opencode": Cli(
         ["opencode", "run", PROMPT],
-        ["gpt-5-mini"],
+        ["gpt-6-luna"],
         lambda command: Call("bash", {"command": command, "description": "Run it"}),
         lambda name, arguments: Call(f"skillpurse_{name}", arguments),
         lambda name: Call("skill", {"name": name}),

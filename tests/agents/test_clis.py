@@ -10,7 +10,7 @@ from tests.agents.clis import ANSWER, CLIS, following
 
 pytestmark = pytest.mark.agents
 
-MODEL = 'model = "openai-chat:gpt-5-mini"\n'
+MODEL = 'model = "openai-chat:gpt-6-luna"\n'
 TOOL = """
 [tools.send_reply]
 description = "Email a customer"
@@ -170,7 +170,7 @@ def test_a_settings_file_in_the_workspace_cannot_point_it_elsewhere(site, cli):
     assert site.home.ceilings("t")["steps"]["spent"] == len(site.provider.requests)
 
 
-def test_a_default_model_with_no_price_holds_the_run_and_says_what_to_add(site):
+def test_a_model_with_no_price_holds_the_run_and_says_what_to_add(site):
     site.approve(None)
     ran = site.exec("claude", "-p", "--model", "claude-of-next-year", "Hello", code=126)
     assert '[prices."claude-of-next-year"]' in ran.stderr
@@ -180,7 +180,7 @@ def test_a_default_model_with_no_price_holds_the_run_and_says_what_to_add(site):
 @pytest.mark.parametrize(
     ("model", "dialect"),
     [
-        ("openai:gpt-5-mini", "responses"),
+        ("openai:gpt-6-luna", "responses"),
         ("anthropic:claude-haiku-4-5", "messages"),
         ("google:gemini-2.5-flash", "gemini"),
     ],
