@@ -34,8 +34,8 @@ def row(work: str, ours: str, peer: str = "", ratio: str = "", must: str = "", m
 def beside(work: str, ours: float, peer: float, unit: str, must: int | None = None) -> bool:
     """More is better only for a rate."""
     ratio = ours / peer if unit == "/s" else peer / max(ours, 1e-6)
-    figures = (f"{value:,.{2 if unit == 'ms' else 0}f} {unit}" for value in (ours, peer))
-    return row(work, *figures, f"{ratio:.1f}x", f"{must}x" if must else "", met=ratio >= (must or 0))
+    mine, theirs = (f"{value:,.{2 if unit == 'ms' else 0}f} {unit}" for value in (ours, peer))
+    return row(work, mine, theirs, f"{ratio:.1f}x", f"{must}x" if must else "", met=ratio >= (must or 0))
 
 
 def in_turns(servers: Sequence[Server], rounds: int, measure: Callable[[Server], Load]) -> list[Load]:
@@ -77,8 +77,9 @@ def compare(stub: Server, ours: Server, peer: Server, *, quick: bool) -> bool:
 def soak(ours: Server, seconds: int) -> bool:
     """Plain calls and streams, in ten spells. The first two are for the caches to fill."""
     sizes = []
+    first_token_ms(ours, 3)
     for spell in range(1, 11):
-        loads = [wrk(ours, chat(4000, stream=stream), CLIENTS, max(1, seconds // 20)) for stream in (False, True)]
+        loads = [wrk(ours, chat(4000, stream=stream), CLIENTS, seconds // 20) for stream in (False, True)]
         sizes.append(ours.mebibytes())
         row(f"Spell {spell} of 10", f"{sizes[-1]:.1f} MiB", f"{loads[0].rate:,.0f} /s")
     growth = sizes[-1] - sizes[1]
@@ -95,7 +96,7 @@ def books_agree(folder: Path, stub: Server, ours: Server) -> bool:
         return steps["spent"], int(stub.get("/"))
 
     before = counts()
-    wrk(ours, chat(4000), CLIENTS, 1)
+    wrk(ours, chat(4000), CLIENTS, 3)
     steps, calls = (now - then for now, then in zip(counts(), before, strict=True))
     return row("Steps in the ledger, of calls made", f"{steps:,}", f"{calls:,}", must="equal", met=steps == calls)
 
@@ -120,7 +121,7 @@ def main() -> int:
         proxies.skillpurse(folder, stub) as ours,
     ):
         if args.soak:
-            met = soak(ours, 20 if args.quick else SOAK_SECONDS)
+            met = soak(ours, 40 if args.quick else SOAK_SECONDS)
         else:
             with proxies.litellm(folder, stub) as peer:
                 met = compare(stub, ours, peer, quick=args.quick)

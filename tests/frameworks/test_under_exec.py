@@ -35,10 +35,9 @@ def execute(home, provider):
         home.run("task", "create", "t", *limits.split())
         words = ("exec", "--task", "t", "--result", home.folder / "result.json", "--", *agent_command(*agent))
         ended = home.run(*words, env=provider.env, code=code)
-        result = json.loads((home.folder / "result.json").read_text())
-        # The run ends an agent that lingers after a refusal, and that shows as a signal.
-        assert result["agent_exit"] in (0, 1), ended.stderr
-        return result, ended
+        # An agent that sleeps or retries after a refusal is ended before it can report the gateway's words.
+        assert code == 0 or "so skillpurse admits no more calls" in ended.stdout + ended.stderr, ended.stderr
+        return json.loads((home.folder / "result.json").read_text()), ended
 
     return run
 
@@ -65,7 +64,7 @@ def test_a_streaming_agent_never_runs_its_tool_a_sixth_time(execute, provider, n
 def test_an_agent_that_passes_a_refusal_off_as_its_answer_is_incomplete(execute, provider):
     """After twenty steps smolagents asks for a summary, and returns the error's text if that call fails."""
     result, ended = execute("--cost 10 --steps 20", "smolagents")
-    assert (len(provider.requests), result["agent_exit"], result["answer"]) == (20, 0, None)
+    assert (len(provider.requests), result["complete"], result["answer"]) == (20, False, None)
     assert "steps ceiling" in ended.stdout
 
 
