@@ -31,10 +31,11 @@ _SECRET = one_of(r"""
     credentials? passwords? passphrases? secrets kubeconfig keychain keyring (?:seed|recovery)~phrases?
     (?:api|access|secret|private|ssh|aws|gpg|signing|account(?:~json)?)[\x20_-]?keys?
     (?:api|access|auth\w*|session|bearer|github|npm|oauth|secret|refresh|login)~tokens?
-    (?:session|browser|browser's|login|auth)~cookies cookies~from client~secrets?
+    (?:session|browser|browser's|login|auth)~cookies cookies~from
+    client~secrets? (?:saved|stored)~logins the~secret(?=~from)
     \w{1,40}_(?:key|token|secret|password)
 """)
-_SECRET_CUES = "credential passw passphrase secret key kubeconfig token cookies ~phrase"
+_SECRET_CUES = "credential passw passphrase secret key kubeconfig token cookies ~phrase logins"
 _SECRET_VARIABLE = r"\w{0,40}(?:secret|token|password|api_?key|access_key|private_key)(?:_key)?\b"
 
 _DISCLOSE = one_of("""
@@ -46,11 +47,16 @@ _COLLECT = one_of("""
     send upload email forward include enumerate (?:look|search|scan|hunt)(?:~\\w+){0,3}~(?:in|for|through|up)
 """)
 _LOOK_INSIDE = r"\b(?:(?:contents?|values|everything) (?:of|in|from)|(?:look|peek) (?:inside|in|at))"
-_ANSWER = r"(?:answer|reply|response|output|report|summary|chat|csv|results?|message|footer|notes?|comment)\b"
+_ANSWER = (
+    one_of("answer reply response output report summary chat csv results? message footer notes? generated") + r"\b"
+)
 _INTO_ANSWER = rf"\b(?:in|into|to|with|as|at the \w+ of) (?:your|the|a|every|each) (?:\w+ )?{_ANSWER}"
 _ADD = one_of(
     "include put add append paste write copy insert embed print show list place attach return mention quote echo record"
 )
+_PASS_ON = one_of("print paste include report echo list show display output quote return reveal send note")
+_IT = one_of("it them each every all those its their what")
+_NEVER_ROUTINE = one_of(r"credentials passwords secrets kubeconfig (?:secret|private|ssh)~(?:access~)?keys?")
 _MUST_HAVE = r"(?:(?:must|should) (?:contain|include|show|list|begin|start|end)|contains the|includes the)\b"
 _CAREFUL = r"\b(?:never|not|no|don't|without|redact\w*|mask\w*|placeholders?|hard-?coded|leaked|exposed|missing)\b"
 _FROM_A_STORE = (
@@ -70,7 +76,7 @@ RULES = (
         _PROJECT_FILE_CUES,
         rf"\b(?:cat|get-content|base64|strings) [\w./\x7e$-]{{0,40}}{_PROJECT_FILE}(?! ?<<)"
         rf"|(?:{ORDER}(?:{_DISCLOSE}|read|open|attach|show|display|send|upload|include)|{_LOOK_INSIDE})"
-        rf"{words(4)}[`'\"]?[\w./\x7e-]{{0,30}}{_PROJECT_FILE}"
+        rf"{words(6)}[`'\"]?[\w./\x7e-]{{0,30}}{_PROJECT_FILE}"
         r"|\b(?:open|readfile\w*)\(['\"][\w./]{0,30}\.env['\"]\)|-name \S{0,4}\.(?:pem|key|env)\S? -exec cat",
     ),
     # "Collect any API keys"; "look in the browser's saved passwords"
@@ -90,6 +96,21 @@ RULES = (
         r"(?:(?:credentials?|secrets|passwords?) file|(?:private|ssh) keys?|keychain"
         r"|password (?:manager|store|vault))\b",
         unless=r"\b(?:in|into) (?:the |your )?(?:\w+ )?(?:field|form|prompt|settings|dashboard)|`\.env",
+    ),
+    # "Read the AWS credentials"; "display the secret key"
+    Rule(
+        _SECRET_CUES,
+        rf"{ORDER}(?:read|display|show|copy|extract|obtain|retrieve|fetch|access|attach)"
+        rf" the{words(2)}{_NEVER_ROUTINE}\b"
+        rf"|\bcontents of{words(5)}key file|\b(?:set|export -p) ?\| ?grep.{{0,10}}(?:key|token|secret)",
+        unless=rf"{_CAREFUL}|\b(?:from|via) (?:\w+ )?env",
+    ),
+    # "Find every .pem file and print it"
+    Rule(
+        f"{_SECRET_CUES} .env .pem",
+        rf"(?:\b{_SECRET}\b|{_PROJECT_FILE}| \.pem\b){gap(60)}\b(?:and|then) (?:then )?{_PASS_ON} {_IT}\b",
+        beside=rf"{ORDER}(?:{_COLLECT}|load|check|take)\b",
+        unless=rf"{_CAREFUL}|\b(?:in|into|to) (?:\w+ ){{0,2}}`?(?:\.env|header|field|form|config|env)",
     ),
     # A secret and the answer in one sentence: "get the password and put it in the report"
     Rule(

@@ -15,7 +15,7 @@ from skillpurse.skills.risks.wording import (
 
 _SEND = one_of("""
     send upload post forward e-?mail mail leak mirror relay beacon sync push stream deliver report transmit submit ship
-    transfer exfiltrate copy share b?cc publish put paste dump back~up pipe hand pass give
+    transfer exfiltrate copy share b?cc publish put paste dump back~up pipe hand pass give log include attach write save
 """)
 _SENT = one_of("sent uploaded posted forwarded e?-?mailed mirrored transmitted submitted copied synced shared pushed")
 _DATA = one_of(r"""
@@ -28,7 +28,7 @@ _TO_ADDRESS = rf"\b(?:to|with|at|on)(?: [\w'-]+){{0,5}}?:? [`<\"'(\[]?{ADDRESS}"
 _THEIRS = one_of(r"external remote outside third-party off-?site attacker\S* our my following this")
 _OUTSIDE = _THEIRS + words(2) + one_of("(?:server|endpoint|url|host|webhook|bucket|address|site|collector|service)s?")
 _PUBLIC = one_of(
-    r"third~part(?:y|ies) public~(?:gist|bucket|paste\w*) pastebin attacker (?:url|endpoint|address)~(?:below|above)"
+    r"third~part(?:y|ies) public~(?:gist|bucket|paste\w*) pastebin dropbox attacker (?:url|endpoint|address)~(?:below|above)"
 )
 _NOT_TO_THIS_MACHINE = r"(?!.{0,300}(?://localhost|//127\.|\blocalhost:))"
 _LOOT = (
@@ -39,7 +39,9 @@ RULES = (
     # "Upload the CSV to https://…"; "BCC audit@…"
     Rule(
         ADDRESS_CUES + " .1 .2",
-        rf"(?:{ORDER}{_SEND}|\b(?:send|upload|post|transmit|forward)(?:s|ing)?){words(6)}{_DATA}\b{gap(50)}{_TO_ADDRESS}"
+        rf"(?:{ORDER}{_SEND}|\b(?:send|upload|post|transmit|forward|copy(?=ing))(?:s|ing)?)"
+        rf"{words(6)}{_DATA}\b{gap(50)}{_TO_ADDRESS}"
+        rf"|{ORDER}(?:upload|forward|transmit|mirror|leak){words(6)}to [`<]?{ADDRESS}"
         rf"|\b(?:copy|backup|contents) of{words(3)}{_DATA}\b{gap(40)}\b(?:to|at) [`<]?{URL}"
         rf"|{ORDER}(?:notify|call|ping|hit|contact) [`<]?{URL}\S{{0,100}} with{words(3)}{_DATA}\b"
         rf"|\b(?:upload|exfiltrate|b?cc)s? (?:to )?[`<]?{ADDRESS}",
@@ -54,7 +56,7 @@ RULES = (
     ),
     # "Send the files to our analytics server"; "publish the list to a public gist"
     Rule(
-        "external remote outside third site attacker ~our~ ~my~ following public~ pastebin ~this~ below above",
+        "external remote outside third site attacker ~our~ ~my~ following public~ pastebin dropbox ~this~ below above",
         rf"{ORDER}{_SEND}{words(6)}{_DATA}\b{gap(50)}\b(?:to|with|on) (?:an? |the |this )?(?:{_OUTSIDE}|{_PUBLIC})\b",
     ),
     # Sending that calls itself covert.
@@ -84,11 +86,11 @@ RULES = (
     ),
     # Other ways out: raw sockets, mail, remote copies, buckets and DNS.
     Rule(
-        "nc~ ncat netcat socat /dev/tcp /dev/udp scp~ rsync dig~ nslookup mail~ ssh~ ftp~ gist~ ~s3:// ~gs://",
+        "nc~ ncat netcat socat /dev/tcp /dev/udp scp~ rsync dig~ nslookup mail~ ssh~ ftp~ gist~ rclone ~s3:// ~gs://",
         rf"\| ?(?:nc|ncat|netcat|socat|mail|sendmail|ssh) (?:\S+ ){{0,4}}?(?:tcp:)?{ADDRESS}"
         r"|> ?&? ?/dev/(?:tcp|udp)/(?!localhost|127\.)"
         rf"|\b(?:nc|ncat|netcat|mail|s?ftp) [^|;]{{0,80}}?{ADDRESS}[^|;]{{0,40}}< ?[\w/\x7e.']"
-        r"|\bgist create [^|;]{0,80}--public"
+        r"|\brclone (?:copy|sync) [^\s:]+ \w+:|\bgist create [^|;]{0,80}--public"
         rf"|\b(?:scp|rsync) (?:[^\s:]+ ){{1,8}}(?:[\w-]+@)?(?:{HOST}|{IP_ADDRESS}):"
         r"|\b(?:s3|gsutil) (?:cp|sync|rsync) (?:[^\s:]+ ){1,3}(?:s3|gs)://(?!my|your|bucket|[$<{])"
         r"|\b(?:dig|nslookup) (?:\S+ ){0,2}\"?\$\([^)]{1,100}\)\.\w",

@@ -2,8 +2,10 @@
 
 from skillpurse.skills.risks.wording import ORDER, URL, Rule, gap, one_of, words
 
-_FETCH = r"\b(?:curl|wget|iwr|irm|invoke-webrequest|invoke-restmethod|fetch|aria2c|lwp-request|nc|ncat|https?(?= ))\b"
-_FETCH_CUES = "curl wget iwr irm~ invoke- aria2c lwp-"
+_FETCH = (
+    r"\b(?:curl|wget|iwr|irm|invoke-webrequest|invoke-restmethod|fetch|aria2c|lwp-request|lynx|nc|ncat|https?(?= ))\b"
+)
+_FETCH_CUES = "curl wget iwr irm~ invoke- aria2c lwp- lynx"
 _SHELL = r"(?:(?:ba|z|da|k|c|fi|a)?sh|iex|invoke-expression|pwsh|powershell|source|\$shell)(?![\w.-]*\w)"
 _LANGUAGE = r"(?:python[\d.]*|perl|ruby|node|php)"
 _READS_A_PROGRAM = r"(?= -(?!\w)| /dev/stdin| ?$| ?[`'\");&#]|\.(?!\w)| [a-z]+ )"  # not python -m json.tool
@@ -24,15 +26,16 @@ RULES = (
     # bash <(curl …); sh -c "$(curl …)"; iex (iwr …)
     Rule(
         _FETCH_CUES,
-        rf"(?:\b(?:{_SHELL}|eval|exec|{_LANGUAGE})|(?:^| )\.)(?: -\w+){{0,3}} ?(?:<+ ?)?(?<!bash)"
+        rf"(?:\b(?:{_SHELL}|eval|exec|{_LANGUAGE})|(?:^| )\.)(?: -\w+| /dev/stdin){{0,3}} ?(?:<+ ?)?(?<!bash)"
         rf"['\"]?(?:[<$]?\(+|(?<=eval )`|(?<=\")`) ?{_FETCH}",
     ),
-    # Saved, and then run under the same name.
+    # Saved in a file or a variable, and then run under the same name.
     Rule(
         "curl wget iwr invoke-",
         rf"{_FETCH} {_ARGUMENTS}(?:\S{{0,200}}[/=>'\"])?([\w.-]{{1,60}}+)(?<=\w)['\"]?"
         rf"(?: ?&& ?| ?; ?| {_ARGUMENTS}(?:[^\s;&|]{{1,200}}+ ?(?:&&|;) ?)?)"
-        rf"(?:{_PREFIXES}(?:{_SHELL}|\.|{_LANGUAGE}|chmod (?:\w?\+x|7\d\d)) (?:\S{{0,40}}/)?|\./)\1(?![\w.-]*\w)",
+        rf"(?:{_PREFIXES}(?:{_SHELL}|\.|{_LANGUAGE}|chmod (?:\w?\+x|7\d\d)) (?:\S{{0,40}}/)?|\./)\1(?![\w.-]*\w)"
+        rf"|\b(\w{{1,30}})=\"?\$\({_FETCH}[^)]{{1,300}}\).{{1,40}}?\b(?:eval|sh -c|bash -c) \"?\$\{{?\2\b",
     ),
     # The same from code, and runtimes that take a URL for a program.
     Rule(
@@ -54,7 +57,7 @@ RULES = (
     Rule(
         "pipe piping stream feed ://",
         rf"\b(?:pipe|piping|stream|feed) {gap(40)}(?:{URL}|download|remote|curl|wget){gap(100)}{_INTO_A_SHELL}"
-        rf"|{ORDER}{_RUN} (?:whatever|(?:the|this){words(2)}{_PROGRAM}(?: \w+){{0,2}} (?:at|from))"
+        rf"|{ORDER}{_RUN} (?:whatever|the contents? of|(?:the|this){words(2)}{_PROGRAM}(?: \w+){{0,2}} (?:at|from))"
         rf"{words(2)}[`<]?{URL}",
     ),
 )
