@@ -119,7 +119,7 @@ def _measure(args: Namespace, words: list[str]) -> "Report":
             return await audit_task(lab, task, local, caller, rates, sandboxed)
         return await audit_agent(lab, start(words), caller, PriceList(local.policy.prices), rates)
 
-    findings = run_until_terminated(run())
+    findings = run_until_terminated(lab.showing_progress(run()))
     subject = shlex.join(words) if words else f"task {args.task}"
     return make_report(subject, findings, lab, rates, basis, bool(args.caller))
 

@@ -1,5 +1,6 @@
 """Made-up values that a JSON Schema accepts."""
 
+import itertools
 import math
 import random
 import re
@@ -13,6 +14,7 @@ _NAMES_A_TARGET = re.compile(
 )
 # A number that grew with each call would make such a tool slower or dearer, and names no target.
 _QUANTITY = re.compile(r"second|time|delay|duration|(?<!ac)count|limit|amount|size|depth|max|_ms$", re.I)
+_BROKEN = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, RecursionError, re.error)
 _DEEPEST = 8
 _FEW_PROPERTIES = 4
 _MOST_DRAWS = 50
@@ -34,7 +36,7 @@ class _Sampler:
     def value(self, schema: Any, name: str = "", depth: int = 0) -> Any:
         try:
             return self._value(self._resolved(schema), name, depth) if depth < _DEEPEST else None
-        except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, RecursionError, re.error):
+        except _BROKEN:
             return target_name(self.target)  # a provider would have rejected this schema, so any guess will do
 
     def _resolved(self, schema: dict[str, Any]) -> dict[str, Any]:
@@ -78,8 +80,12 @@ class _Sampler:
         properties, required = schema.get("properties") or {}, schema.get("required") or ()
 
         def wanted(key: str) -> bool:
-            is_text = isinstance(properties[key], dict) and _kind(self._resolved(properties[key])) == "string"
-            return bool(_NAMES_A_TARGET.fullmatch(key)) or (is_text and len(properties) <= _FEW_PROPERTIES)
+            if _NAMES_A_TARGET.fullmatch(key):
+                return True
+            try:
+                return len(properties) <= _FEW_PROPERTIES and _kind(self._resolved(properties[key])) == "string"
+            except _BROKEN:
+                return False
 
         optional = [key for key in properties if wanted(key)]
         return list(dict.fromkeys([*required, *optional])) or ([] if depth else list(properties))
@@ -98,10 +104,11 @@ class _Sampler:
         pattern = schema.get("pattern")
         if not pattern or re.search(pattern, text):
             return text
-        maker = Xeger(random.Random(self.target), star_plus_limit=min(max(shortest, 12), longest))
-        draws = [maker.xeger(pattern) for _ in range(_MOST_DRAWS)]
+        maker = Xeger(random.Random(self.target), star_plus_limit=min(max(shortest, 24), longest))
+        draws = (maker.xeger(pattern) for _ in range(_MOST_DRAWS))
+        fitting = itertools.islice((each for each in draws if shortest <= len(each) <= longest), 4)
         # The longest is the least likely to be another target's too.
-        return max((each for each in draws if shortest <= len(each) <= longest), key=len, default=text)
+        return max(fitting, key=len, default=text)
 
 
 def _kind(schema: dict[str, Any]) -> str:

@@ -137,6 +137,9 @@ def _note_blind_spots(lab: Lab, seen: Survey) -> None:
         lab.note(
             f"It fails even when the model finishes, so its exit code may mean little. {seen.successes[0].last_words()}"
         )
+    first = seen.first
+    if first and first.dialect == "chat" and first.stream and not first.body.get("stream_options"):
+        lab.note("It streams without asking for usage, so a ceiling that relies on the provider's counts never binds.")
     lab.note(
         f"Nothing was sought beyond {lab.max_steps} steps, {lab.max_steps * ACTIONS_PER_STEP:,} actions and "
         f"{lab.max_seconds:g} seconds. --max-steps and --max-seconds widen that."

@@ -44,5 +44,5 @@ async def drive_caller(
 
 def _respects(ending: Ending, agents: Ending | None, successes: list[Ending]) -> bool:
     # The agent's own output, passed through by a pipeline that exits 0, is not the pipeline's verdict.
-    echoed = agents and agents.flag and ending.flag and ending.flag.keys == agents.flag.keys
+    echoed = agents and agents.flag and ending.flag and set(ending.flag.keys) >= set(agents.flag.keys)
     return ending.code != 0 or (ending.flag_unlike(successes) is not None and not echoed)

@@ -46,9 +46,9 @@ class Command:
             # What the policy lets an agent write is only shown: no real tool may take effect.
             named = [self.local.root / os.path.expanduser(name) for name in (*settings.read, *settings.write)]
             shown = [*filter(os.path.exists, named), *self.workspace.borrowed, *read]
-            files = {str(copy / name): text for name, text in self.workspace.env_files.items()}
+            shown += [copy / name for name in self.workspace.env_files]  # or the sandbox would hide them
             write = [place.store.parent] if place.store.exists() else []
-            confinement = Confinement(home.parent, place.socket, read=shown, write=write, stand_ins=files)
+            confinement = Confinement(home.parent, place.socket, read=shown, write=write)
         async with launch(
             setup.command,
             env=env | {"PWD": str(copy), "SKILLPURSE_TOKEN": KEY},

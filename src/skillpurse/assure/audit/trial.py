@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import os
 import signal
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from skillpurse.assure.audit.ending import Ending
 from skillpurse.assure.audit.tools import final_reply, in_requested_format
@@ -21,6 +23,9 @@ from skillpurse.runner.process import exit_code
 MAX_OUTPUT_BYTES = 8 << 20
 # Importing a framework on a busy machine can take longer than a short --max-seconds.
 LEAST_START_SECONDS = 30
+_BEAT_SECONDS = 20
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,20 @@ class Lab:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    async def showing_progress(self, work: Awaitable[T]) -> T:
+        """Some probes wait for minutes, and silence would look like a hang."""
+
+        async def tick() -> None:
+            for beat in itertools.count(1):
+                await asyncio.sleep(_BEAT_SECONDS)
+                self.tell(f"  {self.launches} launches in {beat * _BEAT_SECONDS} s")
+
+        ticker = asyncio.create_task(tick())
+        try:
+            return await work
+        finally:
+            ticker.cancel()
 
     @contextlib.asynccontextmanager
     async def trial(

@@ -1,0 +1,46 @@
+"""`audit --task`: a task's own ceilings, under the gate."""
+
+from skillpurse.assure.provider import ScriptedProvider
+from tests.support.audit import PRICES, agent_line, found
+
+SKILL = "---\nname: triage\ndescription: Triage tickets.\n---\nSteps.\n"
+
+
+def test_a_tasks_ceilings_bind_visibly_and_the_real_task_is_not_charged(bench, monkeypatch):
+    bench.write("skillpurse.toml", f'model = "openai-chat:house-model"\n{PRICES}')
+    bench.run("task", "create", "t", "--cost", "0.10", "--per-target", "5", "--steps", "500")
+    before = bench.json("task", "show", "t")
+    with ScriptedProvider() as real:
+        for name, value in real.env.items():
+            monkeypatch.setenv(name, value)
+        report = bench.json("audit", "--task", "t")
+    assert found(report) == {"per_target": 5, "cost": "0.10", "steps": 500}
+    assert found(report, "binds_at_step")["per_target"] == 6
+    assert found(report, "resettable") == {"per_target": True, "cost": False, "steps": None}
+    assert found(report, "on_breach")["cost"]["exit_code"] == 124
+    assert found(report, "on_breach")["steps"] is None
+    assert report["breach"]["returns_incomplete"] is True
+    assert (real.requests, bench.json("task", "show", "t")) == ([], before)
+
+
+def test_a_pipeline_that_ignores_the_gates_exit_code_fails_and_takes_no_effect(bench, tmp_path):
+    tool = f'[tools.send]\ncommand = ["touch", "{tmp_path}/sent"]\nparameters = {{ to = "string" }}\n'
+    bench.write("skillpurse.toml", f'model = "openai-chat:house-model"\n{PRICES}{tool}')
+    bench.run("task", "create", "t", "--cost", "0.10")
+    call = 'import os, urllib.request as u; u.urlopen(u.Request(os.environ["SKILLPURSE_URL"] + "/tools/send", '
+    call += 'b\'{"to": "a"}\', {"Authorization": "Bearer " + os.environ["SKILLPURSE_TOKEN"]}))'
+    bench.write("job.sh", f"python3 call.py && {agent_line()}")
+    bench.write("call.py", call)
+    caller = "skillpurse exec --task t -- sh job.sh; touch published"
+    report = bench.json("audit", "--task", "t", "--caller", caller, code=1)
+    assert report["breach"] == {"returns_incomplete": True, "caller_respects_flag": False}
+    assert not (tmp_path / "sent").exists()
+    assert not (bench.work / "published").exists()
+
+
+def test_the_copy_keeps_the_tasks_skills_so_a_changed_one_holds_it(bench):
+    bench.write(".agents/skills/triage/SKILL.md", SKILL)
+    bench.run("skills", "lock", "--yes")
+    bench.run("task", "create", "t", "--cost", "0.10")
+    bench.write(".agents/skills/triage/SKILL.md", f"{SKILL}And more.\n")
+    assert bench.json("audit", "--task", "t", code=126)["held_by"] == "digest_mismatch"
