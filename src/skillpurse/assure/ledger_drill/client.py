@@ -41,6 +41,7 @@ class _Balances(Struct):
 
 
 class Reply(NamedTuple):
+    server: str
     request: str
     status: int
     body: dict[str, Any]
@@ -52,7 +53,9 @@ class Reply(NamedTuple):
             message = f"{self.request} was answered {self.status} {said}".strip() + "."
             if self.status in (401, 403):
                 raise Denied(message, f"Use a live key of this tenant that has {permission}.")
-            raise Unavailable(message, "Check the server.") if self.status >= 500 else Surprise(message)
+            if self.status >= 500:
+                raise Unavailable(message, "Check the server.")
+            raise Surprise(message, f"Check the settings for {self.server}, and that server's log.")
         try:
             return msgspec.convert(self.body, kind)
         except msgspec.ValidationError as error:
@@ -124,4 +127,4 @@ class Client:
             raise Unavailable(message, fix) from None
         if "message" in body:
             body["message"] = str(body["message"]).replace(self._key, "[key]")
-        return Reply(request, response.status_code, body)
+        return Reply(self._where, request, response.status_code, body)
