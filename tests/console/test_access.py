@@ -90,6 +90,14 @@ def test_signing_out_ends_that_session_alone_even_for_a_copy_of_its_cookie(serve
     assert [is_signed_in(one) for one in (leaving, copy, staying)] == [False, False, True]
 
 
+def test_a_keys_oldest_session_gives_way(served, reader, monkeypatch):
+    monkeypatch.setattr(sessions, "MAX_SESSIONS", 2)
+    readers = [reader() for _ in range(3)]
+    for one in readers:
+        one.post("/sign-in", data={"key": served.key})
+    assert [is_signed_in(one) for one in readers] == [False, True, True]
+
+
 def test_an_unknown_host_is_refused_and_a_public_name_gets_a_secure_cookie(tmp_path):
     with (
         serve(tmp_path / "ledger.db", public_urls=["https://purse.example"]) as served,

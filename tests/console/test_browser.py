@@ -9,7 +9,9 @@ from playwright.sync_api import expect
 
 from skillpurse.gate import tasks
 from skillpurse.ledger.keys import find_key, revoke_key
+from skillpurse.server.console.demo import open_browser
 from skillpurse.skills.pins import Pin
+from tests.support import wait_until
 from tests.support.console import Worker, create
 from tests.support.stores import serve
 
@@ -82,6 +84,16 @@ def test_a_newcomer_follows_the_demos_handoff_and_reconciles_its_open_operation(
     page.goto("about:blank")
     demo.send_signal(signal.SIGINT)
     assert demo.wait(60) == 0
+
+
+def test_the_demo_opens_a_browser_without_putting_the_link_in_its_arguments(served, page, tmp_path, monkeypatch):
+    opened, doorway = [], tmp_path / "console.html"
+    monkeypatch.setenv("DISPLAY", "unused")
+    monkeypatch.setattr("webbrowser.open", opened.append)
+    open_browser(served.server.console_link, doorway)
+    assert wait_until(lambda: opened) == [doorway.as_uri()] and doorway.stat().st_mode & 0o077 == 0
+    page.goto(opened[0], wait_until="commit")
+    expect(page.get_by_text("No tasks yet")).to_be_visible()
 
 
 def test_a_task_is_found_and_funded_by_keyboard_alone(served, ledger, page):

@@ -10,6 +10,7 @@ from skillpurse.ledger.rows import Account, Run, Tally, Used
 from skillpurse.ledger.rules.tasks import LimitTenant
 from skillpurse.server.console.chart import chart_of
 from tests.support.console import Worker, create
+from tests.support.stores import ADMIN_KEY
 
 
 def words(reply):
@@ -96,6 +97,15 @@ def test_a_task_says_which_ceiling_binds_first_and_where_the_money_went(ledger, 
     assert "the tenant's cost limit binds first" in words(viewer.get("/tasks/job"))
 
 
+def test_the_ceiling_that_stopped_the_last_run_binds_first_whatever_its_share(ledger, reader):
+    create(ledger, "job", steps=2)
+    worker = Worker(ledger, "job")
+    worker.call("model", "0.01")
+    worker.call("model", "0.50")
+    worker.finish()
+    assert "Cost binds first $0.01" in words(reader("viewer").get("/tasks/job"))
+
+
 def test_the_chart_stacks_each_runtimes_spend_and_gives_a_refused_runtime_a_lane():
     tally = Tally(key="job/", start_ms=0, width_ms=100, runtimes={"cli": {0: 20, 1: 10}, "cloud": {5: 30}})
     refused = Run(key="", task="job", id="r", seq=1, at_ms=900, runtime="ci", host="h", used=Used(), state="finished")
@@ -136,3 +146,33 @@ def test_empty_pages_say_what_to_do(ledger, reader):
     create(ledger, "job")
     assert "clear the search" in words(viewer.get("/?q=other"))
     assert "skillpurse exec --task job" in words(viewer.get("/tasks/job"))
+
+
+def test_a_page_reads_no_more_rows_as_the_store_grows(served, ledger, reader, monkeypatch):
+    create(ledger, "job", "100")
+    viewer, store, read = reader("viewer"), served.server.site.store, []
+    scan = store.scan
+    monkeypatch.setattr(store, "scan", lambda *asked: read.extend(rows := scan(*asked)) or rows)
+
+    def rows_read_after_more_work(turn):
+        for number in range(45):
+            create(ledger, f"task-{turn}-{number}")
+            Worker(ledger, "job").call("query", "0.01", kind="tool", target=f"{turn}-{number}")
+        read.clear()
+        assert viewer.get("/").status_code == viewer.get("/tasks/job").status_code == 200
+        return len(read)
+
+    assert rows_read_after_more_work(1) == rows_read_after_more_work(2) > 0
+
+
+def test_a_budget_made_and_spent_through_the_cycles_api_has_a_page(served, reader):
+    admin, viewer = {"X-Admin-API-Key": ADMIN_KEY}, reader("viewer")
+    setup, amount = {"X-Cycles-API-Key": served.key}, {"unit": "USD_MICROCENTS", "amount": 6_000_000}
+    viewer.post("/v1/admin/tenants", headers=admin, json={"tenant_id": "default", "name": "Default"})
+    budget = {"scope": "tenant:default/workflow:job", "unit": amount["unit"], "allocated": amount}
+    viewer.post("/v1/admin/budgets", headers=setup, json=budget).raise_for_status()
+    event = {"idempotency_key": "1", "subject": {"tenant": "default", "workflow": "job"}, "actual": amount}
+    viewer.post("/v1/events", headers=setup, json=event | {"action": {"kind": "k", "name": "n"}}).raise_for_status()
+    text = words(viewer.get("/tasks/job"))
+    assert "Spend over time cycles $0.06" in text and "skillpurse task approve job" in text
+    assert "$0.06 of $0.06" in words(viewer.get("/"))

@@ -154,6 +154,7 @@ def test_a_users_own_skills_get_the_same_page_and_their_text_stays_text(home, pa
     printed = home.json(*words, "--load", "all", "--context-tokens", "8000")
     assert statuses(page) == {row["name"]: row["status"] for row in printed["skills"]}
     expect(page.locator("#trace")).to_contain_text("more skills did not fit")
+    assert page.locator("#trace").evaluate("trace => trace.scrollTop") > 0
 
 
 def test_a_file_that_cannot_be_written_is_a_usage_error(home):

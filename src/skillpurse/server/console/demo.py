@@ -1,5 +1,6 @@
 """The console on the demo's own store."""
 
+import contextlib
 import html
 import os
 import shlex
@@ -11,29 +12,27 @@ from pathlib import Path
 
 
 def serve_demo(store_path: Path, host: str, port: int, announce: Callable[[str], object]) -> None:
-    """Serve until Ctrl-C or SIGTERM. Call it on the main thread."""
+    """Serve until interrupted. Call it on the main thread."""
     from skillpurse.server import Settings, running
 
-    stop = threading.Event()
-    before = {number: signal.signal(number, lambda *_: stop.set()) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        # With no environment, it has none of the user's own provider keys, tenant or admin key.
-        with running(Settings(store=str(store_path), host=host, port=port, env={})) as server:
-            announce(f"\nOpen the console with this one-time link:\n  {server.console_link}")
-            announce(
-                "For another browser, make a key:\n"
-                f"  SKILLPURSE_STORE={shlex.quote(str(store_path))} skillpurse key create --role setup\n"
-                "Ctrl-C stops the console, and removes the demo's store."
-            )
-            if server.console_link and sys.stdout.isatty():
-                _open_browser(server.console_link, store_path.with_name("console.html"))
-            stop.wait()
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    # Ending as Ctrl-C does lets the caller remove the demo's folder.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    # With no environment, it has none of the user's own provider keys, tenant or admin key.
+    settings = Settings(store=store_path, host=host, port=port, env={})
+    with contextlib.suppress(KeyboardInterrupt), running(settings) as server:
+        announce(
+            f"\nOpen the console with this one-time link:\n  {server.console_link}\n"
+            "For another browser, make a key:\n"
+            f"  SKILLPURSE_STORE={shlex.quote(str(store_path))} skillpurse key create --role setup\n"
+            "Ctrl-C stops the console, and removes the demo's store."
+        )
+        if server.console_link and sys.stdout.isatty():
+            open_browser(server.console_link, store_path.with_name("console.html"))
+        threading.Event().wait()
 
 
-def _open_browser(link: str, doorway: Path) -> None:
+def open_browser(link: str, doorway: Path) -> None:
     """Through a private file, since a link given to the browser as an argument would show in the process list."""
     import webbrowser
 

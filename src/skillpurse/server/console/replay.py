@@ -1,10 +1,5 @@
-"""A real run as the player's events, each with the ceilings as they stood after it.
+"""A real run as the player's events, each with the ceilings as they stood after it."""
 
-The ledger keeps today's totals and each operation's hold and settlement. Taking off everything since the run began
-gives the totals that it started from, and putting that back in order of time is the replay.
-"""
-
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice, takewhile
@@ -12,18 +7,15 @@ from typing import Any, NamedTuple
 
 from skillpurse.gate.views import log_rows
 from skillpurse.ledger.client import Ledger
-from skillpurse.ledger.rows import UNITS, Account, Logged, Note, Operation, Run, Target
-from skillpurse.policy import CEILINGS
-from skillpurse.server.console.entries import KINDS, decisions_of, ending_of, entry_of
-from skillpurse.server.console.task_page import budgets_of
-from skillpurse.server.console.wording import counted, dollars, figure, percent, tone
+from skillpurse.ledger.rows import Account, Note, Operation, Run
+from skillpurse.server.console.entries import KINDS, Ending, decisions_of, ending_of, entry_of
+from skillpurse.server.console.meters import Books
+from skillpurse.server.console.wording import counted, dollars, tone
 from skillpurse.text import printable, shorten
 
 REACH = 20_000  # entries of the log that a replay reads
 MAX_OPERATIONS = 500  # that get events of their own
 MAX_DECISIONS = 50
-
-Json = dict[str, Any]
 
 
 class Event(NamedTuple):
@@ -40,45 +32,7 @@ class Move(NamedTuple):
     event: Event | None = None
 
 
-class Books:
-    """What this run and the task's other runs have taken. A key is a ceiling, or ``@`` and a target."""
-
-    def __init__(self, task: Account) -> None:
-        self.limits = {name: budget.limit for name, budget in budgets_of(task).items()}
-        self.others: Counter[str] = Counter()
-        self.spent: Counter[str] = Counter()
-        self.held: Counter[str] = Counter()
-        self.targets: set[str] = set()  # those that this run has aimed at
-
-    def hold(self, operation: Operation, *, own: bool) -> None:
-        (self.held if own else self.others).update(_amounts(operation, settled=False))
-        if target := _target(operation):
-            (self.spent if own else self.others)[target] += 1
-            self.targets |= {target} if own else set()
-
-    def settle(self, operation: Operation, *, own: bool) -> None:
-        (self.held if own else self.others).subtract(_amounts(operation, settled=False))
-        (self.spent if own else self.others).update(_amounts(operation, settled=True))
-
-    def fund(self, note: Note, sign: int = 1) -> None:
-        for name, amount in note.detail["ceilings"].items():
-            self.limits[name] = (self.limits[name] or 0) + sign * amount
-
-    def meters(self) -> Json:
-        busiest = max(sorted(self.targets), key=lambda key: self.others[key] + self.spent[key], default="@")
-        return {name: self._meter(name, name if name in UNITS else busiest) for name in CEILINGS}
-
-    def _meter(self, name: str, key: str) -> list[str]:
-        limit, parts = self.limits[name], [max(0, taken[key]) for taken in (self.others, self.spent, self.held)]
-        reading = figure(sum(parts), name) + (", no ceiling" if limit is None else f" of {figure(limit, name)}")
-        words = zip(parts, ("by other runs", "by this run", "on hold"), strict=True)
-        notes = [printable(shorten(key[1:], 60))] * (key.startswith("@") and key != "@")
-        notes += [f"{figure(part, name)} {whose}" for part, whose in words if part]
-        whole = None if limit is None else max(limit, sum(parts))
-        return [reading, " · ".join(notes), *(percent(part, whole) for part in parts)]
-
-
-def replay_page(ledger: Ledger, task: Account, run: Run) -> Json:
+def replay_page(ledger: Ledger, task: Account, run: Run) -> dict[str, Any]:
     in_reach = task.seq - run.seq <= REACH
     newest_first = log_rows(ledger, run.task, descending=True, after=((task.seq if in_reach else run.last_seq) + 1, ""))
     rows = list(islice(takewhile(lambda row: row.seq >= run.seq, newest_first), REACH + 1))[::-1]
@@ -89,30 +43,19 @@ def replay_page(ledger: Ledger, task: Account, run: Run) -> Json:
     ending = ending_of(run)
     end_ms = max([run.ended_ms or run.at_ms, *(_known_ms(operation) for operation in own)])
 
-    books = Books(task)
-    if ending.stop and ending.stop.target:
-        books.targets.add(f"@{ending.stop.target}")
+    books = Books(task, ending.stop)
     if in_reach:
-        _wind_back(books, ledger, task, rows, {*filter(None, map(_target, own[-MAX_OPERATIONS:])), *books.targets})
-    # The start of a run too long to read is known only by its totals.
-    books.spent.update(cost=run.used.cost, tokens=run.used.tokens, steps=run.used.steps, actions=run.used.actions)
-    for operation in own:
-        if operation.state != "held":
-            books.spent.subtract(_amounts(operation, settled=True))
-
+        books.wind_back(ledger, task, rows, own[-MAX_OPERATIONS:])
+    books.begin(run, own)
     moves = [*_opening(ledger, run), *_summary(run, own)]
     for row in rows:
         if isinstance(row, Operation):
             moves += _moves(books, row, run, end_ms, told=row.id in told)
         elif isinstance(row, Note) and row.what in ("fund", "pause", "resume", "close") and row.at_ms <= end_ms:
             entry = entry_of(row)
-            event = Event("Change", "ask", f"{entry.name} by {row.by}.", entry.detail)
-            moves.append(Move(row.at_ms, row.seq, partial(books.fund, row) if row.what == "fund" else None, event))
-    last = Event("Stop", tone(ending.status), f"The run is {ending.status}. {ending.cause}".strip(), ending.reason)
-    if run.state == "running" or ending.status == "idle":
-        last = Event("So far", "busy", "The run has not ended.", "Reload this page to see more of it.")
-    elif ending.status in ("vanished", "ended"):
-        last = last._replace(title=f"The run {ending.status} with no result. {ending.cause}".strip())
+            changed = Event("Change", "ask", f"{entry.name} by {row.by}.", entry.detail)
+            moves.append(Move(row.at_ms, row.seq, partial(books.fund, row) if row.what == "fund" else None, changed))
+    last = _closing(ending)
     moves.append(Move(end_ms, task.seq + 1, None, last))
 
     events, bound = [], None
@@ -129,24 +72,8 @@ def replay_page(ledger: Ledger, task: Account, run: Run) -> Json:
     return {"task": task, "run": run, "ending": ending, "events": events, "in_reach": in_reach, "reach": REACH}
 
 
-def _wind_back(books: Books, ledger: Ledger, task: Account, rows: list[Logged], targets: set[str]) -> None:
-    for name, unit in UNITS.items():
-        books.others[name] = task.budget(unit).used + task.budget(unit).held
-    for key in targets:
-        counted_so_far = ledger.get(Target, f"{task.task}/{key[1:]}")
-        books.others[key] = counted_so_far.count if counted_so_far else 0
-    for row in rows:
-        if isinstance(row, Operation):
-            books.others.subtract(_amounts(row, settled=row.state not in ("held", "uncertain")))
-            books.others.subtract(filter(None, [_target(row)]))
-        elif isinstance(row, Run):
-            books.others["seconds"] -= row.used.ms
-        elif isinstance(row, Note) and row.what == "fund":
-            books.fund(row, -1)
-
-
 def _opening(ledger: Ledger, run: Run) -> Iterator[Move]:
-    yield Move(run.at_ms, 0, None, Event("Start", "busy", f"A run starts in {run.runtime}.", f"On {run.host}."))
+    yield Move(run.at_ms, 0, None, Event("Start", "busy", "The run starts.", f"Runtime {run.runtime}, on {run.host}."))
     note = ledger.get(Note, run.key)
     decisions = decisions_of(note) if note else []
     for one in decisions[:MAX_DECISIONS]:
@@ -155,6 +82,14 @@ def _opening(ledger: Ledger, run: Run) -> Iterator[Move]:
         yield Move(run.at_ms, 0, None, Event("Skill", tone(one.status), title, detail))
     if (more := len(decisions) - MAX_DECISIONS) > 0:
         yield Move(run.at_ms, 0, None, Event("Skill", "plain", f"And {counted(more, 'more skill')}."))
+
+
+def _closing(ending: Ending) -> Event:
+    if ending.status in ("running", "idle"):
+        return Event("So far", "busy", "The run has not ended.", "Reload this page to see more of it.")
+    how = f"{ending.status} with no result" if ending.status in ("vanished", "ended") else f"ends as {ending.status}"
+    detail = ending.reason if ending.reason != ending.cause else ""
+    return Event("Stop", tone(ending.status), f"The run {how}. {ending.cause}".strip(), detail)
 
 
 def _summary(run: Run, own: list[Operation]) -> Iterator[Move]:
@@ -226,12 +161,3 @@ def _size(cost: int, tokens: int) -> str:
 def _known_ms(operation: Operation) -> int:
     """When its run last dealt with it. A person may reconcile it long after."""
     return operation.at_ms if operation.reconciled_by else operation.settled_ms or operation.at_ms
-
-
-def _amounts(operation: Operation, *, settled: bool) -> dict[str, int]:
-    cost, tokens = (operation.cost, operation.tokens) if settled else (operation.hold_cost, operation.hold_tokens)
-    return {"cost": cost, "tokens": tokens, "steps" if operation.kind == "model" else "actions": 1}
-
-
-def _target(operation: Operation) -> str | None:
-    return f"@{operation.target}" if operation.target is not None and operation.kind != "denial" else None

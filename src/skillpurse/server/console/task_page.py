@@ -46,12 +46,13 @@ def task_page(ledger: Ledger, snapshot: Snapshot, query: Mapping[str, str]) -> d
     runs = page_of(partial(ledger.page, Run, group=name), query, "runs", RUNS_PAGE)
     log = page_of(partial(log_rows, ledger, name), query, "log", LOG_PAGE)
     results = (ending_of(run) for run in newest_runs if run.result and run.result.get("status") == task.last_status)
+    last_ending = next(results, None)
     return {
         "task": task,
         "state": state_of(task),
         "budgets": budgets_of(task),
         "unresolved": snapshot.unresolved,
-        "last_ending": next(results, None),
+        "last_ending": last_ending,
         "chart": chart,
         "runs_charted": RUNS_CHARTED if len(newest_runs) == RUNS_CHARTED else None,
         "series": {lane.runtime: lane.series for lane in chart.lanes} if chart else {},
@@ -62,13 +63,16 @@ def task_page(ledger: Ledger, snapshot: Snapshot, query: Mapping[str, str]) -> d
         "endings": {run.id: ending_of(run) for run in runs.rows},
         "log": log,
         "entries": [entry_of(row) for row in log.rows],
-        **_first_to_bind(snapshot),
+        **_first_to_bind(snapshot, last_ending.stop if last_ending else None),
         **_approval(ledger, snapshot),
     }
 
 
-def _first_to_bind(snapshot: Snapshot) -> dict[str, Any]:
+def _first_to_bind(snapshot: Snapshot, bound: Stop | None) -> dict[str, Any]:
     """If the work goes on in the same proportions, the ceiling with the largest share taken is reached first."""
+    if bound and bound.scope == snapshot.task.key and bound.ceiling in CEILINGS:
+        # A ceiling binds when the next call doesn't fit, which can be long before its share is the largest.
+        return {"first": bound.ceiling, "forecast": f"The last run was stopped by {stop_words(bound)}."}
     closest = closest_ceiling(snapshot.task, snapshot.tenant)
     if closest is None or not closest["share"]:
         return {"first": None, "forecast": "Too little is used to say which will bind first."}

@@ -3,6 +3,7 @@
 
 (() => {
   const EVERY_MS = 2000;
+  const HIDDEN_EVERY_MS = 30000; // the title of a tab in the background still counts what needs a person
   const PATIENCE_MS = 15000;
   const indicator = document.getElementById("live");
   const warning = document.getElementById("stale");
@@ -67,7 +68,7 @@
     if (page && page.body.dataset.page !== document.body.dataset.page) return location.reload();
     if (page) show(page);
     report(page !== null);
-    if (!document.hidden) timer = setTimeout(refresh, EVERY_MS);
+    timer = setTimeout(refresh, document.hidden ? HIDDEN_EVERY_MS : EVERY_MS);
   }
 
   const search = document.getElementById("search");

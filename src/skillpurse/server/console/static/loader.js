@@ -73,6 +73,7 @@
     if (!skill.risks.length) risks.append(make("span", "soft", "none flagged"));
     const name = make("th", "", make("span", "name", skill.name), make("span", "sub", skill.about));
     name.scope = "row";
+    name.title = skill.about;
     const cells = {
       Publisher: make("td", "", skill.publisher),
       Matches: make("td", match ? "" : "soft", match ? "yes" : "no"),
@@ -105,7 +106,7 @@
       if (waiting === entry.waiting) continue;
       entry.waiting = waiting;
       const tone = waiting ? "waiting" : (tones[entry.status] ?? "plain");
-      entry.cell.replaceChildren(make("span", `badge ${tone}`, waiting ? `will be ${entry.status}` : entry.status));
+      entry.cell.replaceChildren(make("span", `badge ${tone}`, waiting ? `pending: ${entry.status}` : entry.status));
     }
   }
 

@@ -94,7 +94,6 @@ class Player {
     const trace = byId("trace");
     for (; this.#shown > reached.length; this.#shown--) trace.lastChild.remove();
     for (; this.#shown < reached.length; this.#shown++) trace.append(this.#entry(this.#shown));
-    trace.scrollTop = trace.scrollHeight;
     const ended = reached.length === this.#events.length;
     byId("progress").textContent = `Event ${reached.length} of ${this.#events.length}`;
     byId("announce").textContent = reached.at(-1).title;
@@ -102,6 +101,7 @@ class Player {
     // Not `disabled`, which would drop the keyboard's focus.
     byId("next").setAttribute("aria-disabled", ended);
     this.#draw(reached);
+    trace.scrollTop = trace.scrollHeight;
   }
 
   #entry(place) {

@@ -1,0 +1,117 @@
+"""The console's pages on a store of 10,000 tasks and a million operations, beside one of a hundredth of that.
+
+Both stores are filled by the ledger's own rules over the same thirty days, and one task has half of the operations.
+"""
+
+import argparse
+import contextlib
+import http.client
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+from urllib.parse import urlencode, urlsplit
+
+from skillpurse.gate.approval import VERSION, Approval
+from skillpurse.ledger.client import Ledger
+from skillpurse.ledger.rows import Operation
+from skillpurse.ledger.rules.admission import Admit
+from skillpurse.ledger.rules.runs import FinishRun, OpenRun, RecordResult
+from skillpurse.ledger.rules.settlement import Settle
+from skillpurse.ledger.rules.tasks import CreateTask
+from skillpurse.policy import Policy
+from skillpurse.server import Settings, running
+
+MUST = 2.0
+RUN_LENGTH = 50
+SPAN_NS = 30 * 86_400 * 10**9
+RUNTIMES = ("run", "exec:python", "exec:codex")
+
+
+def one_run(task, run, runtime, status):
+    yield OpenRun(task=task, run=run, runtime=runtime, host="bench")
+    for number in range(RUN_LENGTH):
+        ids = {"task": task, "run": run, "id": f"{run}-{number:02}"}
+        if number % 2:
+            yield Admit(**ids, kind="tool", name=f"tool-{number % 3}", cost=1000, target=f"{run}-{number % 10}")
+            yield Settle(**ids, report="happened", cost=1000)
+        else:
+            yield Admit(**ids, kind="model", name=f"model-{number % 3}", cost=900_000, tokens=9000)
+            yield Settle(**ids, report="happened", cost=300_000, tokens=3000)
+    yield FinishRun(task=task, run=run, elapsed_ms=20_000)
+    yield RecordResult(task=task, run=run, result={"status": status})
+
+
+def fill(path, tasks):
+    """Each task has one run, and the first, ``task-0``, has one more for each task. One in twenty needs a person."""
+    approval = Approval(VERSION, Policy())
+    approved = {"by": "bench", "ceilings": {"cost": 10**15}, "digest": approval.digest()}
+    now_ns = time.time_ns() - SPAN_NS
+    with contextlib.closing(Ledger.open(path, create=True, env={})) as ledger, mock.patch("time.time_ns") as clock:
+        for number in range(tasks):
+            clock.return_value = now_ns + SPAN_NS * number // tasks
+            commands = [
+                CreateTask(task=f"task-{number}", id="create", document=approval.document(), **approved),
+                *one_run(f"task-{number}", "own", "run", "held" if number % 20 == 7 else "complete"),
+                *one_run("task-0", f"run-{number:05}", RUNTIMES[number * len(RUNTIMES) // tasks], "complete"),
+            ]
+            ledger.store.apply([(ledger.tenant, command) for command in commands])
+
+
+class Browser:
+    def __init__(self, server, tasks):
+        link = urlsplit(server.console_link)
+        self._connection = http.client.HTTPConnection(link.netloc)
+        self._connection.request("GET", f"{link.path}?{link.query}")
+        reply = self._connection.getresponse()
+        reply.read()
+        self._headers = {"Cookie": reply.headers["Set-Cookie"].partition(";")[0]}
+        middle = server.site.ledger("default").get(Operation, f"task-0/run-{tasks // 2:05}-00")
+        self.pages = {
+            "the list": "/",
+            "a task's page": f"/tasks/task-{tasks // 2}",
+            "the busiest task's page": "/tasks/task-0",
+            "the middle of its log": f"/tasks/task-0?{urlencode({'log': f'after:{middle.seq}:{middle.key}'})}",
+            "its last run's replay": f"/tasks/task-0/runs/run-{tasks - 1:05}",
+            "a search that finds nothing": "/?q=absent",
+        }
+
+    def seconds(self, name):
+        started = time.perf_counter()
+        self._connection.request("GET", self.pages[name], headers=self._headers)
+        reply = self._connection.getresponse()
+        page = reply.read()
+        elapsed = time.perf_counter() - started
+        assert reply.status == 200 and b"Sign out" in page, name
+        return elapsed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a smoke run, on small stores")
+    quick = parser.parse_args().quick
+    sizes, rounds = ((100, 200), 5) if quick else ((100, 10_000), 60)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
+        paths = [Path(folder) / f"{tasks}.db" for tasks in sizes]
+        for path, tasks in zip(paths, sizes, strict=True):
+            print(f"Filling a store with {tasks:,} tasks and {tasks * 2 * RUN_LENGTH:,} operations.", file=sys.stderr)
+            fill(path, tasks)
+        started = [servers.enter_context(running(Settings(store=path, port=0, env={}))) for path in paths]
+        browsers = list(map(Browser, started, sizes))
+        print(f"{'median':<28}{sizes[0]:>8,} tasks{sizes[1]:>8,} tasks   ratio   must")
+        missed = False
+        for name in browsers[0].pages:
+            # In turns, so that both meet the same load. The first turn warms the caches.
+            turns = [[browser.seconds(name) for browser in browsers] for _ in range(rounds + 1)][1:]
+            small, large = (statistics.median(times) * 1000 for times in zip(*turns, strict=True))
+            # A search for part of an ID reads the index of all IDs, so it is only reported.
+            must = "" if "search" in name else f"<= {MUST:g}"
+            missed |= bool(must) and large / small > MUST
+            print(f"{name:<28}{small:>11.1f} ms{large:>11.1f} ms{large / small:>8.2f}   {must}")
+    return int(missed and not quick)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
