@@ -29,7 +29,7 @@ from skillpurse.policy import CEILINGS, Policy
 from skillpurse.policy_file import LocalPolicy
 from skillpurse.runner.models import split_model
 
-DEFAULT_MODEL = "gpt-5-mini"
+DEFAULT_MODEL = "gpt-6-luna"
 HINT = (
     "With --task, the caller must start the agent with `skillpurse run` or `skillpurse exec`, under that task. It must "
     "find `skillpurse` on PATH, or else pass --no-sandbox to it: the audit's own sandbox is already around it."
