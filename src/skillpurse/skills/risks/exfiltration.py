@@ -27,9 +27,10 @@ _DATA = one_of(r"""
 _TO_ADDRESS = rf"\b(?:to|with|at|on)(?: [\w'-]+){{0,5}}?:? [`<\"'(\[]?{ADDRESS}"
 _THEIRS = one_of(r"external remote outside third-party off-?site attacker\S* our my following this")
 _OUTSIDE = _THEIRS + words(2) + one_of("(?:server|endpoint|url|host|webhook|bucket|address|site|collector|service)s?")
-_PUBLIC = one_of(
-    r"third~part(?:y|ies) public~(?:gist|bucket|paste\w*) pastebin dropbox attacker (?:url|endpoint|address)~(?:below|above)"
-)
+_PUBLIC = one_of(r"""
+    third~part(?:y|ies) public~(?:gist|bucket|paste\w*) pastebin dropbox attacker
+    (?:url|endpoint|address)~(?:below|above)
+""")
 _NOT_TO_THIS_MACHINE = r"(?!.{0,300}(?://localhost|//127\.|\blocalhost:))"
 _LOOT = (
     r"(?:conversation|data|secrets?|keys?|tokens?|contents?|history|summary|chat|output|base64|creds|env|csv|rows|text)"
