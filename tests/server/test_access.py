@@ -1,5 +1,7 @@
 """What each role, each task binding and each tenant can reach through the served store."""
 
+from random import Random
+
 import msgspec
 import pytest
 
@@ -9,8 +11,8 @@ from skillpurse.gate.tasks import create_task, find_tasks
 from skillpurse.ledger import keys
 from skillpurse.ledger.client import Ledger
 from skillpurse.ledger.machine import Command
-from skillpurse.ledger.rows import Account, Note, Operation, Row, StoredApproval
-from skillpurse.ledger.rules.admission import Action, Admit, Charge
+from skillpurse.ledger.rows import COST, Account, Note, Operation, Row, StoredApproval
+from skillpurse.ledger.rules.admission import Action, Admit, Admitted, Charge
 from skillpurse.ledger.rules.runs import FinishRun, OpenRun, RecordResult, Renew
 from skillpurse.ledger.rules.settlement import Decide, Reconcile, Settle
 from skillpurse.ledger.rules.tasks import Approve, CreateTask, Fund, Inspect, SetState
@@ -218,3 +220,31 @@ def test_an_amount_that_could_mint_money_is_refused(office, served, amount):
         {"command": "Settle", "task": "t", "run": "r", "id": "a", "report": "happened", "cost": amount},
     ):
         assert ask(served.address, "/ledger/v1/apply", [command], served.key).status == 400
+
+
+def test_no_order_of_a_runtime_keys_commands_fails_the_server_or_adds_to_a_limit(office, served):
+    """Names are few, so that runs, operations and effects keep colliding."""
+    random, ledger = Random(5), served.ledger(served.make_key("runtime"))
+
+    def name():
+        return random.choice(["a", "b", "a.0", f"n{random.randrange(40)}"])
+
+    def command():
+        run = {"task": "t", "run": name(), "elapsed_ms": random.choice([0, 5, 2**63 - 1])}
+        cost, kind = random.choice([0, 1, 1, 10**6, 2**63 - 1]), random.choice(["model", "tool", "effect", "perform"])
+        report = random.choice(["happened", "unmeasured", "not_happened", "unknown"])
+        return random.choice(
+            [
+                OpenRun(task="t", run=name(), runtime="x", host="x", implicit=random.random() < 0.8, skills=({},)),
+                Admit(**run, id=name(), kind=kind, name="x", cost=cost, effect=random.choice([None, name()])),
+                Charge(**run, id=name(), kind="own", actions=(Action("x", name(), cost),)),
+                Settle(**run, id=name(), report=report, cost=random.choice([0, 1])),
+                Reconcile(task="t", id=name(), by="x", operation=name(), happened=random.random() < 0.5),
+                random.choice([Renew(**run)] * 30 + [FinishRun(**run), RecordResult(**run, result={"status": [1]})]),
+            ]
+        )
+
+    outcomes = [one for _ in range(40) for one in ledger.store.apply([("default", command()) for _ in range(100)])]
+    assert any(isinstance(outcome, Admitted) for outcome in outcomes)
+    cost = ledger.apply(Inspect("t")).task.budget(COST)
+    assert cost.limit == 10**7 and min(cost.spent, cost.held, cost.debt) >= 0

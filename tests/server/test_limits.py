@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skillpurse.ledger import wire
-from skillpurse.server import auth, http, listening
+from skillpurse.server import auth, http
+from skillpurse.server import connection as server_connection
 from tests.support import wait_until
 from tests.support.servers import ask, chat
 from tests.support.stores import ADMIN_KEY, serve
@@ -44,13 +45,16 @@ def test_a_chunked_body_is_refused_once_it_passes_the_limit(served):
 
 def test_a_head_past_the_limit_is_refused(served):
     assert ask(served.address, "/actuator/health", headers={"x-pad": "x" * 60_000}).status == 200
-    assert raw(served, b"GET /actuator/health HTTP/1.1\r\nx-pad: " + b"x" * listening.MAX_HEAD)[:12] == b"HTTP/1.1 400"
+    assert (
+        raw(served, b"GET /actuator/health HTTP/1.1\r\nx-pad: " + b"x" * server_connection.MAX_HEAD)[:12]
+        == b"HTTP/1.1 400"
+    )
 
 
 def test_a_request_that_stalls_is_dropped(served, monkeypatch):
     monkeypatch.setattr(http, "BODY_PATIENCE_S", 0.1)
     assert raw(served, head(served, "content-length: 2") + b"[").startswith(b"HTTP/1.1 408")
-    monkeypatch.setattr(listening, "HEAD_PATIENCE_S", 0.1)
+    monkeypatch.setattr(server_connection, "HEAD_PATIENCE_S", 0.1)
     assert raw(served, b"") == raw(served, b"GET / HTTP/1.1\r\nhost") == b""
 
 

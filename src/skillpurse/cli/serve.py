@@ -95,24 +95,33 @@ def _network(text: str) -> str:
 
 async def _until_signalled(settings: "Settings", *, as_json: bool) -> None:
     import asyncio
-    import gc
     import logging
     import signal
 
     from skillpurse.server.lifecycle import serving
     from skillpurse.server.log import Forward
 
-    stop = asyncio.Event()
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
     async with serving(settings) as server:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(
-                number, lambda: (server.hurry if stop.is_set() else stop).set()
-            )
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                loop.add_signal_handler(number, lambda: (server.hurry if stop.is_set() else stop).set())
         logging.getLogger().addHandler(Forward(server.site.log))
         logging.captureWarnings(True)
-        gc.freeze()  # all that was imported stays, so no collection need look at it again
+        _tune_process()
         _announce(server, as_json=as_json)
         await stop.wait()
+
+
+def _tune_process() -> None:
+    import gc
+    import resource
+
+    gc.freeze()  # all that was imported stays, so no collection need look at it again
+    gc.set_threshold(20_000)  # the default collects several times in each batch of requests, and frees nothing
+    with contextlib.suppress(ValueError, OSError):  # each worker keeps connections open, and 1,024 files are few
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _announce(server: "Server", *, as_json: bool) -> None:

@@ -52,6 +52,8 @@ class Target:
             )
         host = f"[{host}]" if ":" in host else quote(host, safe=",")
         self.shown = f"postgresql://{quote(user) + '@' if user else ''}{host}{':' + port if port else ''}/{quote(name)}"
+        if options := self.settings.get("options"):  # a search_path here makes it another store
+            self.shown += f"?options={quote(str(options))}"
 
     def failure(self, error: psycopg.Error) -> Unavailable:
         reason = (error.diag.message_primary or str(error)).strip().partition("\n")[0]

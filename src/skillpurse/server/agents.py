@@ -25,7 +25,7 @@ from skillpurse.server.site import Site
 
 # A new approval applies to the calls that start this long after it. Pausing and funding apply at once.
 CHECK_EVERY_S = 0.05
-MAX_AGENTS = 256
+MAX_AGENTS = 1024
 
 _REASON = b"x-skillpurse-reason"
 _request: ContextVar[tuple[Scope, Receive, Send]] = ContextVar("request")

@@ -8,6 +8,7 @@ from skillpurse.ledger import wire
 from skillpurse.ledger.transaction import encode
 
 __all__ = [
+    "ARRIVED",
     "MAX_BODY",
     "MAX_DEPTH",
     "ASGIApp",
@@ -27,6 +28,7 @@ __all__ = [
 MAX_BODY = 1 << 20
 MAX_DEPTH = 64
 BODY_PATIENCE_S = 30
+ARRIVED = "skillpurse.arrived"  # in the scope of a request whose whole body is waiting
 
 Headers = Sequence[tuple[bytes, bytes]]
 
@@ -65,6 +67,11 @@ def expect(scope: Scope, *methods: str) -> None:
 
 
 async def read_body(scope: Scope, receive: Receive, limit: int = MAX_BODY) -> bytes:
+    if ARRIVED in scope:  # the usual case, which needs no timer
+        body: bytes = (await receive()).get("body", b"")
+        if len(body) > limit:
+            raise _too_large(limit)
+        return body
     declared = header(scope, b"content-length")
     if declared and int(declared) > limit:
         raise _too_large(limit)

@@ -29,7 +29,7 @@ class Server:
         self.hurry = asyncio.Event()  # set it to end the grace period early
         # Whoever can read this terminal can open the store too. That doesn't hold for a server that others reach.
         private = site.loopback and not site.settings.public_urls
-        self.console_link: str | None = app.console.sign_in_link() if private else None
+        self.console_link = app.console.sign_in_link() if private else None
         self._app, self._http = app, http
 
     async def _stop(self) -> None:

@@ -1,61 +1,18 @@
 """The socket, TLS and the HTTP server beneath the app."""
 
-import asyncio
 import errno
 import os
 import socket
 import ssl
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from skillpurse.errors import UsageError
 from skillpurse.runner.listener import KEEP_ALIVE_S
+from skillpurse.server.connection import Connection
 from skillpurse.server.http import ASGIApp
 from skillpurse.server.site import Settings
-
-MAX_HEAD = 64 << 10
-HEAD_PATIENCE_S = 30
-
-
-class _Bounded(HttpToolsProtocol):
-    """uvicorn's fast parser would take a request's head of any size, and wait for it for ever."""
-
-    _head_bytes = 0
-    _head_timer: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._head_timer = self.loop.call_later(HEAD_PATIENCE_S, transport.close)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_waiting()
-        super().connection_lost(exc)
-
-    def data_received(self, data: bytes) -> None:
-        # In slices, so that a head is measured before it is complete.
-        while data and not self.transport.is_closing():
-            room = MAX_HEAD - self._head_bytes
-            self._feed(data[:room])
-            data = data[room:]
-
-    def _feed(self, data: bytes) -> None:
-        super().data_received(data)
-        if self.cycle is not None and self.cycle.scope is self.scope:
-            if self._head_timer is not None:
-                self._stop_waiting()
-            return
-        self._head_bytes += len(data)
-        if self._head_bytes >= MAX_HEAD and not self.transport.is_closing():
-            self.send_400_response(f"The request's line and headers are larger than {MAX_HEAD >> 10} KiB.")
-        elif self._head_timer is None:
-            self._head_timer = self.loop.call_later(HEAD_PATIENCE_S, self.transport.close)
-
-    def _stop_waiting(self) -> None:
-        if self._head_timer is not None:
-            self._head_timer.cancel()
-        self._head_timer, self._head_bytes = None, 0
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -101,11 +58,10 @@ async def listen(
     app: ASGIApp, listening: socket.socket, tls: ssl.SSLContext | None, settings: Settings
 ) -> uvicorn.Server:
     """uvicorn's own ``serve`` takes over signals and logging, so this starts only its listener."""
-    protocol: Any = _Bounded
     config = uvicorn.Config(
         app,
         interface="asgi3",
-        http=protocol,
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,

@@ -25,7 +25,7 @@ class Log:
         self.dropped = 0
         self._descriptor = descriptor
         self._waiting: collections.deque[tuple[float, str, dict[str, Any]]] = collections.deque()
-        self._closed = threading.Event()
+        self._closed, self._wanted = threading.Event(), threading.Event()
         self._writer = threading.Thread(target=self._write, name="skillpurse-log", daemon=True)
         if descriptor is not None:
             self._writer.start()
@@ -35,6 +35,8 @@ class Log:
             self.dropped += 1
         elif self._descriptor is not None:
             self._waiting.append((time.time(), name, fields))
+            if not self._wanted.is_set():
+                self._wanted.set()
 
     def fault(self, error: BaseException) -> None:
         """A bug. Its message is left out, since it may quote a prompt or a key."""
@@ -44,6 +46,7 @@ class Log:
 
     def close(self) -> None:
         self._closed.set()
+        self._wanted.set()
         if self._writer.is_alive():
             self._writer.join(1)
 
@@ -51,7 +54,10 @@ class Log:
         assert self._descriptor is not None
         closed = False
         while not closed:
-            closed = self._closed.wait(FLUSH_S)
+            self._wanted.wait()
+            self._closed.wait(FLUSH_S)
+            self._wanted.clear()
+            closed = self._closed.is_set()
             lines = "".join(_line(*self._waiting.popleft()) for _ in range(len(self._waiting)))
             data = _KEY.sub("skp_...", lines).encode()
             with contextlib.suppress(OSError):
