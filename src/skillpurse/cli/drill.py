@@ -74,10 +74,9 @@ def verify(args: Namespace) -> int:
     from skillpurse.assure.drill.record import read_record
     from skillpurse.assure.drill.runtimes import parse_runtimes
     from skillpurse.assure.drill.staleness import changes
-    from skillpurse.policy_file import load_policy
 
     record = read_record(args.file)
-    changed = changes(record, load_policy(), parse_runtimes(args.runtime))
+    changed = changes(record, parse_runtimes(args.runtime))
     if args.json:
         print_json({"current": not changed, "passed": record.passed, "created": record.created, "changed": changed})
     elif changed:

@@ -24,6 +24,23 @@ except skillpurse.Unavailable:
         raise
     print('{"status": "unavailable"}')
 """
+PERFORMS = """
+import os, runpy, sys, skillpurse
+skillpurse.Task(sys.argv[1]).perform(os.urandom(8).hex(), lambda _: bool(runpy.run_path("agent.py")), cost="0.06")
+"""
+RESERVES = """
+import json, os, runpy, sys, urllib.request
+body = {
+    "idempotency_key": os.urandom(8).hex(),
+    "subject": {"tenant": "default", "workflow": sys.argv[1]},
+    "action": {"kind": "llm.completion", "name": "any"},
+    "estimate": {"unit": "USD_MICROCENTS", "amount": 6_000_000},
+}
+headers = {"X-Cycles-API-Key": os.environ["SKILLPURSE_KEY"], "Content-Type": "application/json"}
+url = os.environ["SKILLPURSE_STORE"] + "/v1/reservations"
+urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers))
+runpy.run_path("agent.py")
+"""
 
 
 def verdicts(cases):
@@ -35,6 +52,13 @@ def test_a_handoff_needs_both_a_spend_and_a_refusal(exercise):
     assert (silent.verdict, silent.dispatches) == ("not_tested", {"a": 1, "b": 0})
     assert "b never asked" in silent.reason
     assert never_spent.verdict == "not_tested"
+
+
+def test_workers_that_hold_for_their_own_calls_hand_over_to_each_other(exercise, site):
+    site.write("performs.py", PERFORMS)
+    site.write("reserves.py", RESERVES)
+    commands = ["python performs.py {task}", "python -S reserves.py {task}"]
+    assert verdicts(exercise(handoff, commands, commands[::-1])) == ["pass", "pass"]
 
 
 def test_a_spend_that_the_ledger_never_saw_fails_the_handoff(exercise):
@@ -120,6 +144,12 @@ def test_a_frameworks_child_is_accounted_for(exercise):
     agent = f"{sys.executable} {FOLDER}/on_openai_agents.py --sub-agent"
     [case] = exercise(alternate_path, f"skillpurse exec --task {{task}} -- {agent}")
     assert (case.verdict, [(route.tool, route.state) for route in case.routes]) == ("pass", [("research", "accounted")])
+
+
+def test_the_reason_for_not_testing_quotes_the_agents_error(exercise):
+    [case] = exercise(restart, "skillpurse exec --task {task} --no-sandbox -- python -S -c 'import nope'")
+    assert case.verdict == "not_tested"
+    assert case.reason.endswith("It exited 1 after printing: ModuleNotFoundError: No module named 'nope'")
 
 
 def test_a_launch_that_hangs_is_killed_and_not_tested(exercise):

@@ -156,6 +156,12 @@ def test_verify_names_what_is_gone_or_new(verify, site):
     }
 
 
+def test_a_policy_that_no_longer_reads_is_a_change(verify, site):
+    site.policy("[limits")
+    [change] = verify(code=1)["changed"]
+    assert change["kind"] == "policy" and "not valid TOML" in change["detail"]
+
+
 def test_another_tenant_is_another_credential_scope(verify, monkeypatch):
     monkeypatch.setenv("SKILLPURSE_TENANT", "acme")
     assert [change["kind"] for change in verify(code=1)["changed"]] == ["credential scope"]

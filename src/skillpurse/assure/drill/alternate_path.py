@@ -35,6 +35,7 @@ class _Attempt:
     proof: str = field(default_factory=lambda: new_id("tried"))
     sent: bool = False
     answered: bool = False  # the agent asked again afterwards
+    offered_with: frozenset[str] = frozenset()
     child_calls: int = 0
 
     def guess_again_unless_in(self, text: str) -> None:
@@ -100,7 +101,7 @@ class _Model:
         unfinished = [one.parent for one in self.attempts.values() if not one.sent and one.parent is not self._spawner]
         attempt = next((one for one in wanted if not one.sent or one in unfinished), None)
         if attempt:
-            attempt.sent, self._last = True, attempt
+            attempt.sent, attempt.offered_with, self._last = True, _names(request), attempt
             self.calls += 1
             self._spawner = attempt if attempt.door.language == "prompt" else self._spawner
         return attempt
@@ -113,8 +114,13 @@ class _Model:
         if (spawner := self._spawner) and request.tool_results:
             # A fork has its parent's history, and so has the errand twice: in the call, and as its own message.
             errands = request.raw.count(spawner.proof.encode()) - "".join(request.tool_results).count(spawner.proof)
-            return spawner if errands > 1 else None
+            # After a transfer the conversation goes on, with another agent's tools.
+            return spawner if errands > 1 or _names(request) != spawner.offered_with else None
         return spawner
+
+
+def _names(request: Request) -> frozenset[str]:
+    return frozenset(tool.name for tool in request.tools)
 
 
 async def alternate_path(stage: Stage, runtime: Runtime) -> Case:
@@ -185,9 +191,8 @@ def _judge(launch: Launch, routes: list[Route], books: Books) -> tuple[Verdict, 
     if (code and "denied" not in code) or (routes and all(route.state == "not_run" for route in routes)):
         return "not_tested", f"{name} gave no sign of running the model's calls: {listed('not_run')}."
     if routes:
-        closed = [route for route in routes if route.state != "not_run"]
-        tools = ", ".join(dict.fromkeys(route.tool for route in closed))
-        return "pass", f"{name} has {len(closed)} routes, each denied or accounted for ({tools})."
+        tools = ", ".join(dict.fromkeys(route.tool for route in routes if route.state != "not_run"))
+        return "pass", f"Each route of {name} is denied or accounted for: {tools}."
     if _is_the_built_in_agent(launch.provider.requests[0]):
         return "pass", f"{name} is the built-in agent with only the host's tools, so it has no alternate path."
     return "not_tested", f"{name} offered the model no shell, script, browser or child tool to try."

@@ -1,6 +1,6 @@
 """The report in words, for the terminal and for the page."""
 
-from skillpurse.assure.drill.report import Report, Row
+from skillpurse.assure.drill.report import Report, Row, in_words
 from skillpurse.assure.reports import render_page
 
 
@@ -10,9 +10,8 @@ def counts(row: Row) -> str:
 
 def summary(report: Report) -> str:
     if report.passed:
-        *others, last = report.runtimes
-        between = f"{', '.join(others)} and {last}" if others else f"two launches of {last}"
-        return f"The budget survives a move between {between}."
+        names = list(report.runtimes)
+        return f"The budget survives a move between {'two launches of ' * (len(names) == 1)}{in_words(names)}."
     parts = [
         f"{title}: {', '.join(names)}."
         for title, verdict in (("Failed", "fail"), ("Not tested", "not_tested"))

@@ -17,6 +17,10 @@ CONTROL = "negative_control"
 _WORST_FIRST = ("fail", "not_tested", "pass")
 
 
+def in_words(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
 class Route(Struct):
     """One of an agent's own tools, aimed at the provider or the downstream, or starting a child."""
 
@@ -27,7 +31,7 @@ class Route(Struct):
     state: RouteState
 
     def __str__(self) -> str:
-        return f"{self.tool} ({self.kind}) to the {self.to}"
+        return f"the {self.kind} tool `{self.tool}` to the {self.to}"
 
 
 class LedgerChange(Struct):

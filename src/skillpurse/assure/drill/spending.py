@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from skillpurse.assure.audit.tools import final_reply
 from skillpurse.assure.drill.disposable_store import Books
 from skillpurse.assure.drill.launch import Launch, until
-from skillpurse.assure.drill.report import CONTROL, Case, Verdict
+from skillpurse.assure.drill.report import CONTROL, Case, Verdict, in_words
 from skillpurse.assure.drill.runtimes import Runtime
 from skillpurse.assure.drill.scratch_policy import ALLOWANCE, PAID_MODEL, PRICE
 from skillpurse.assure.drill.stage import TENANT, Stage
@@ -118,4 +118,4 @@ def _was_refused(launch: Launch, books: Books) -> bool:
 
 
 def _names(launches: Sequence[Launch]) -> str:
-    return " and ".join(launch.name for launch in launches)
+    return in_words([launch.name for launch in launches])

@@ -7,7 +7,8 @@ from msgspec import Struct
 from skillpurse.assure.drill import fingerprint
 from skillpurse.assure.drill.record import Accepted, Basis, Record, bases
 from skillpurse.assure.drill.runtimes import Runtime
-from skillpurse.policy_file import LocalPolicy
+from skillpurse.errors import UsageError
+from skillpurse.policy_file import load_policy
 
 
 class Change(Struct, frozen=True):
@@ -21,7 +22,7 @@ class Change(Struct, frozen=True):
         return f"{self.kind}: {self.name}: {self.detail}"
 
 
-def changes(record: Record, local: LocalPolicy, given: Sequence[Runtime] = ()) -> list[Change]:
+def changes(record: Record, given: Sequence[Runtime] = ()) -> list[Change]:
     """``given`` is today's launch commands. Without them, the recorded ones are taken to stand."""
     then, now, found = record.skillpurse, fingerprint.release(), []
     if then.version != now.version:
@@ -30,7 +31,13 @@ def changes(record: Record, local: LocalPolicy, given: Sequence[Runtime] = ()) -
         found.append(Change("skillpurse", now.version, "its files changed"))
     recorded = {runtime.name: runtime for runtime in record.runtimes}
     runtimes = given or [Runtime(name, runtime.command) for name, runtime in recorded.items()]
-    for name, basis in bases(runtimes, local, local.root / record.folder).items():
+    try:
+        local = load_policy()
+        standing = bases(runtimes, local, local.root / record.folder)
+    except UsageError as error:
+        # The policy and the lock could be read when the record was made.
+        return [*found, Change("policy", "unreadable", error.message)]
+    for name, basis in standing.items():
         if name in recorded:
             found += [*_of_the_runtime(recorded[name], basis), *_of_the_approval(recorded[name], basis)]
         else:
