@@ -10,6 +10,7 @@ from skillpurse.ledger.machine import Command
 from skillpurse.ledger.store import Batch, Store
 
 MAX_BATCH = 256
+MAX_GATHER_TURNS = 4
 
 Waiting = list[tuple[str, Command[Any], "asyncio.Future[Any]"]]
 
@@ -25,10 +26,17 @@ class Batcher:
         loop = asyncio.get_running_loop()
         if (queue := self._queues.get(loop)) is None:
             queue = self._queues[loop] = []
-            loop.call_soon(self._flush, loop)
+            loop.call_soon(self._gather, loop, 0, MAX_GATHER_TURNS)
         future = loop.create_future()
         queue.append((tenant, command, future))
         return future
+
+    def _gather(self, loop: asyncio.AbstractEventLoop, seen: int, turns: int) -> None:
+        """While commands keep coming, the loop's next turn brings more to share the sync."""
+        if turns and seen < (count := len(self._queues[loop])) < MAX_BATCH:
+            loop.call_soon(self._gather, loop, count, turns - 1)
+        else:
+            self._flush(loop)
 
     def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
         queue = self._queues[loop]
@@ -64,7 +72,7 @@ class Batcher:
             _answer(queue, outcomes[:1] * len(queue))
             queue.clear()
         _answer(waiting, outcomes)
-        loop.call_soon(self._flush, loop)
+        loop.call_soon(self._gather, loop, 0, MAX_GATHER_TURNS)
 
     def _apply(self, batch: Batch) -> list[Any]:
         try:
