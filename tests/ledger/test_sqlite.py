@@ -1,3 +1,4 @@
+import asyncio
 import sqlite3
 import stat
 
@@ -5,6 +6,8 @@ import pytest
 
 from skillpurse import Unavailable
 from skillpurse.ledger import sqlite
+from skillpurse.ledger.client import Ledger
+from skillpurse.ledger.rules.tasks import Inspect
 
 
 def test_a_new_store_is_private_and_synced(desk):
@@ -23,6 +26,23 @@ def test_processes_that_create_one_store_at_once_all_succeed(desk):
     makers = [desk.home.start("task", "create", f"t{n % 3}", "--cost", "1", "--if-absent") for n in range(6)]
     assert [(maker.communicate()[1], maker.returncode) for maker in makers] == [("", 0)] * 6
     assert len(desk.json("task", "list")["tasks"]) == 3
+
+
+def test_a_damaged_row_fails_only_the_commands_that_read_it(desk):
+    desk.create(task="sound")
+    desk.create(task="damaged")
+    ledger = Ledger.open()
+    with ledger.store.connection() as db:
+        db.execute("UPDATE ledger SET body = '{' WHERE key LIKE '%workflow:damaged'")
+
+    async def together():
+        return await asyncio.gather(
+            *(ledger.submit(Inspect(task)) for task in ("damaged", "sound")), return_exceptions=True
+        )
+
+    damaged, sound = asyncio.run(together())
+    assert isinstance(damaged, Unavailable)
+    assert sound.task.task == "sound"
 
 
 def test_a_migration_runs_whole_or_not_at_all(desk, monkeypatch):

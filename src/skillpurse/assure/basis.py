@@ -11,7 +11,6 @@ from skillpurse.gate.prices import TOKEN_UNITS
 from skillpurse.gate.tasks import find_tasks
 from skillpurse.ledger.client import Ledger
 from skillpurse.ledger.rows import Operation, Run
-from skillpurse.ledger.store import Store
 from skillpurse.money import DOLLAR, format_money
 from skillpurse.policy import CEILINGS, Limits
 
@@ -53,10 +52,6 @@ class Basis:
         if self.runs >= ENOUGH_RUNS:
             return []
         return [f"With fewer than {ENOUGH_RUNS} complete runs, the p95 is simply the largest seen."]
-
-
-def limits_from_basis(store: Store, tenant: str, glob: str) -> Limits:
-    return read_basis(Ledger(store, tenant), glob).limits
 
 
 def read_basis(ledger: Ledger, glob: str) -> Basis:

@@ -77,7 +77,8 @@ def ceilings_table(ceilings: dict[str, Any], this_run: dict[str, Any] | None = N
 
 def stop_title(stop: dict[str, Any]) -> str:
     above = f" of {stop['scope']}" if stop["scope"] and "/" not in stop["scope"] else ""
-    return stop["ceiling"] + (f" ({stop['target']})" if stop["target"] else "") + above
+    target = f" ({stop['target']})" if stop["target"] else ""
+    return f"{stop['ceiling']}{target}{above}"
 
 
 def unresolved_lines(unresolved: list[dict[str, Any]]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from skillpurse.cli import ceilings
 from skillpurse.cli.command import command, flag, option
-from skillpurse.cli.output import print_json, say, table
+from skillpurse.cli.output import print_json, say, table, tell
 from skillpurse.cli.task_changes import ONE_OR_MANY, chosen
 from skillpurse.cli.task_reading import TASK
 from skillpurse.errors import UsageError
@@ -30,9 +30,7 @@ def create(args: Namespace) -> int:
     flagged, local, ledger = ceilings.from_flags(args), load_policy(), Ledger.open()
     limits = _as_ceilings(local.policy.limits)
     if args.basis:
-        from skillpurse.assure.basis import limits_from_basis
-
-        limits |= _as_ceilings(limits_from_basis(ledger.store, ledger.tenant, args.basis))
+        limits |= _as_ceilings(_from_basis(ledger, args.basis))
     limits |= flagged
     if "cost" not in limits:
         raise UsageError("A task needs a cost.", f"Give one:  skillpurse task create {args.task} --cost 0.10")
@@ -58,6 +56,15 @@ def create(args: Namespace) -> int:
     else:
         say("Approved with no policy settings, skills or tools.")
     return 0
+
+
+def _from_basis(ledger: Ledger, glob: str) -> Limits:
+    from skillpurse.assure.basis import MARGIN, read_basis
+
+    basis = read_basis(ledger, glob)
+    had = f"{basis.tasks} task(s) with {basis.runs} complete run(s)"
+    tell(" ".join([f"notice: The basis is {MARGIN:g} times the p95 of the totals of {had}.", *basis.warnings]))
+    return basis.limits
 
 
 def _as_ceilings(limits: Limits) -> Ceilings:

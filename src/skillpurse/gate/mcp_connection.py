@@ -49,7 +49,8 @@ class McpConnection:
         await self.close()
         listed: asyncio.Future[tuple[ToolSpec, ...]] = asyncio.get_running_loop().create_future()
         living = self._living = asyncio.create_task(self._live(listed))
-        await asyncio.wait([listed, living], timeout=CONNECT_S, return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [listed, living]
+        await asyncio.wait(either, timeout=CONNECT_S, return_when=asyncio.FIRST_COMPLETED)
         if listed.done():
             return listed.result()
         failure = living.exception() if living.done() and not living.cancelled() else None

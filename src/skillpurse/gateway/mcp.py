@@ -29,7 +29,7 @@ class McpFace:
         if self._ready is None:
             self._ready = asyncio.get_running_loop().create_future()
             self._serving = asyncio.create_task(self._serve(self._ready))
-        await (await asyncio.shield(self._ready)).handle_request(scope, receive, send)  # type: ignore[arg-type]
+        await (await asyncio.shield(self._ready)).handle_request(scope, receive, send)
 
     async def close(self, seconds: float) -> None:
         """Let the calls in flight end, and after ``seconds`` kill them."""

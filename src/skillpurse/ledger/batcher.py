@@ -7,7 +7,7 @@ from typing import Any
 
 from skillpurse.errors import Unavailable
 from skillpurse.ledger.machine import Command
-from skillpurse.ledger.store import Batch, Store
+from skillpurse.ledger.store import Batch, DamagedRow, Store
 
 MAX_BATCH = 256
 MAX_GATHER_TURNS = 4
@@ -47,10 +47,8 @@ class Batcher:
             try:
                 # A hop to a thread costs more than a commit on a fast disk.
                 outcomes = self._store.apply_if_quick(batch)
-            except Unavailable as error:
-                outcomes = [error] * len(batch)
-            except Exception:
-                outcomes = None
+            except Exception as error:
+                outcomes = [error] * len(batch) if _fails_all(error) else None
             if outcomes is None:
                 task = loop.create_task(self._in_thread(loop, waiting, batch))
                 self._tasks.add(task)
@@ -66,7 +64,7 @@ class Batcher:
             for *_, future in (*waiting, *self._queues.pop(loop)):
                 future.cancel()
             raise
-        if isinstance(outcomes[0], Unavailable):
+        if _fails_all(outcomes[0]):
             # Those who queued behind a store that hangs have waited long enough.
             queue = self._queues[loop]
             _answer(queue, outcomes[:1] * len(queue))
@@ -78,10 +76,14 @@ class Batcher:
         try:
             return self._store.apply(batch)
         except Exception as error:
-            if isinstance(error, Unavailable) or len(batch) == 1:
+            if _fails_all(error) or len(batch) == 1:
                 return [error] * len(batch)
         # One bad command must not fail the others that happened to arrive with it.
         return [self._apply([entry])[0] for entry in batch]
+
+
+def _fails_all(outcome: object) -> bool:
+    return isinstance(outcome, Unavailable) and not isinstance(outcome, DamagedRow)
 
 
 def _answer(waiting: Waiting, outcomes: list[Any]) -> None:

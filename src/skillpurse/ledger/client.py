@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from skillpurse.errors import Unavailable, UsageError
+from skillpurse.errors import UsageError
 from skillpurse.ledger.machine import Command
 from skillpurse.ledger.rows import Row, kind_of
-from skillpurse.ledger.store import MAX_SCAN, Scan, Store, open_store, store_address
+from skillpurse.ledger.store import MAX_SCAN, DamagedRow, Scan, Store, open_store, store_address
 from skillpurse.ledger.transaction import decoder
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class Ledger:
         try:
             return [decoder(kind)(body) for body in self.store.scan(self.tenant, Scan(kind_of(kind), **filters))]
         except msgspec.DecodeError:
-            raise Unavailable(f"The store {self.store.address} has a damaged row.", "Restore a backup.") from None
+            raise DamagedRow(self.store.address) from None
 
     def every(self, kind: type[R], **filters: Any) -> Iterator[R]:
         """Every such row, a page at a time."""

@@ -19,7 +19,7 @@ from skillpurse.ledger.machine import MissingRow
 from skillpurse.ledger.pool import Pool
 from skillpurse.ledger.postgres_connection import Connection, Lost, Target
 from skillpurse.ledger.rows import kind_of
-from skillpurse.ledger.store import Batch, Scan
+from skillpurse.ledger.store import Batch, DamagedRow, Scan
 from skillpurse.ledger.transaction import encode, run_batch, scan_sql
 
 PATIENCE_S = 6.0
@@ -201,7 +201,7 @@ class PostgresStore:
             fix = "Check the database and the network, and that no other session holds skillpurse's tables."
             raise Unavailable(f"The store {self.address} did not answer in time.", fix) from None
         except (msgspec.DecodeError, MissingRow):
-            raise Unavailable(f"The store {self.address} has a damaged row.", "Restore it from a backup.") from None
+            raise DamagedRow(self.address) from None
 
 
 def _json(value: object) -> str:

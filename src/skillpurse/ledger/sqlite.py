@@ -15,7 +15,7 @@ import msgspec
 from skillpurse.errors import Unavailable
 from skillpurse.ledger.crash_points import crash_point
 from skillpurse.ledger.machine import MissingRow
-from skillpurse.ledger.store import Batch, Scan
+from skillpurse.ledger.store import Batch, DamagedRow, Scan
 from skillpurse.ledger.transaction import run_batch, scan_sql
 
 APPLICATION_ID = 0x534B5052  # "SKPR"
@@ -107,7 +107,7 @@ class SqliteStore:
                 message = f"The store {self.address} can't be used: {error.strerror}."
                 raise Unavailable(message, _FIXES["SQLITE_CANTOPEN"]) from None
             except (msgspec.DecodeError, MissingRow):
-                raise Unavailable(f"The store {self.address} has a damaged row.", _RESTORE) from None
+                raise DamagedRow(self.address) from None
 
     def _finish(self, db: sqlite3.Connection, batch: Batch) -> list[Any]:
         def load(*key: str) -> str | None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Protocol
 
 from msgspec import Meta, Struct
 
-from skillpurse.errors import UsageError
+from skillpurse.errors import Unavailable, UsageError
 from skillpurse.folders import state_folder
 from skillpurse.ledger.machine import Command
 
@@ -27,6 +27,13 @@ class Scan(Struct, frozen=True, omit_defaults=True):
     after: tuple[int, str] | None = None  # the rank and key of the last row of the page before
     descending: bool = False
     limit: Annotated[int, Meta(ge=1, le=MAX_SCAN)] = MAX_SCAN
+
+
+class DamagedRow(Unavailable):
+    """It fails the commands that read that row, and no others."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__(f"The store {address} has a damaged row.", "Restore it from a backup.")
 
 
 class Store(Protocol):

@@ -38,7 +38,8 @@ class Agent:
         self._session = session
         self._make_model = model_maker(dialect, model)
         self._sandboxed = sandboxed
-        self._settings = ModelSettings(timeout=REPLY_TIMEOUT_S + session.policy.wait_seconds)
+        self._timeout_s = REPLY_TIMEOUT_S + session.policy.wait_seconds
+        self._settings = ModelSettings(timeout=self._timeout_s)
         if dialect == "anthropic":
             self._settings["max_tokens"] = session.policy.max_output  # that dialect requires a limit
 
@@ -47,7 +48,7 @@ class Agent:
         session, own = self._session, self._own_tools()
         specs = [*session.gate.tools(), *(tool.spec for tool in own.values())]
         messages: list[ModelMessage] = [ModelRequest.user_text_prompt(prompt, instructions=self._instructions())]
-        async with httpx2.AsyncClient(trust_env=False, timeout=self._settings["timeout"]) as http:
+        async with httpx2.AsyncClient(trust_env=False, timeout=self._timeout_s) as http:
             model = self._make_model(session.url, session.token, http)
             while True:
                 reply = await self._ask(model, messages, specs)

@@ -8,10 +8,10 @@ from skillpurse.errors import SkillpurseError
 from skillpurse.folders import state_folder
 from skillpurse.gate.approval import Approval
 from skillpurse.gate.tool_files import installation_of, pinned_paths
+from skillpurse.policy import McpServer, Tool
 from skillpurse.policy_file import FILE_NAME, load_policy
 from skillpurse.skills.loading import approved_pins, source_folders
-
-LOCK_NAME = "skillpurse.lock"
+from skillpurse.skills.pins import LOCK_NAME
 
 # Beside the providers' keys: what would let an agent reach the ledger, or a provider by another name.
 HOST_SECRETS = (
@@ -62,7 +62,8 @@ def trusted_paths(approval: Approval, root: Path, workspace: Path, policy_path: 
     paths = [folder / name for folder in (root, workspace) for name in (FILE_NAME, LOCK_NAME)]
     paths += [policy_path] if policy_path else []
     paths += [*pinned_paths(approval.files, root), *source_folders(policy.skills, root)]
-    for runs_in_host in (*policy.tools.values(), *policy.mcp.values()):
+    in_host: list[Tool | McpServer] = [*policy.tools.values(), *policy.mcp.values()]
+    for runs_in_host in in_host:
         paths += [root / listed for listed in runs_in_host.files]
         for command in (runs_in_host.command, getattr(runs_in_host, "reconcile", None)):
             if command and "/" in command[0] and (installed := installation_of(root / command[0])):

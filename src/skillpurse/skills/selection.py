@@ -187,7 +187,7 @@ def _is_permitted(skill: Skill, choice: Choice) -> bool:
         case "digest_mismatch":
             return choice.pins or skill.readable
         case "unpinned":
-            return choice.load != "trusted" or not choice.pins
+            return not choice.pins
         case "untrusted":
             return choice.load != "trusted"
     return False

@@ -80,7 +80,7 @@ def move(rows: Rows, operation: Operation, state: OperationState, now: int, cost
     was = operation.state
     holding = (state == "uncertain") - (was in ("held", "uncertain"))
     more_cost, more_tokens = cost - operation.cost, tokens - operation.tokens
-    tenant_cost = _enter_in_calendar(tenant, more_cost, operation.settled_ms or now)
+    tenant_cost = enter_in_calendar(tenant, more_cost, operation.settled_ms or now)
     for account, unit, held, charge in (
         (task, COST, operation.hold_cost, more_cost),
         (task, TOKENS, operation.hold_tokens, more_tokens),
@@ -111,7 +111,7 @@ def move(rows: Rows, operation: Operation, state: OperationState, now: int, cost
     operation.state, operation.cost, operation.tokens = state, cost, tokens
     task.active_ms = now
     rows.put(task, tenant, run, operation)
-    _tally(rows, operation, was == "held", more_cost, more_tokens, now)
+    enter_in_tally(rows, operation, was == "held", more_cost, more_tokens, now)
 
 
 def clock(rows: Rows, task: Account, run: Run, elapsed_ms: int) -> None:
@@ -122,7 +122,7 @@ def clock(rows: Rows, task: Account, run: Run, elapsed_ms: int) -> None:
         rows.put(task, run)
 
 
-def _enter_in_calendar(tenant: Account, cost: int, charged_ms: int) -> int:
+def enter_in_calendar(tenant: Account, cost: int, charged_ms: int) -> int:
     """Returns what the tenant's budget takes: a refund for an earlier period adds nothing to this one."""
     calendar = tenant.calendar
     assert calendar is not None
@@ -134,7 +134,7 @@ def _enter_in_calendar(tenant: Account, cost: int, charged_ms: int) -> int:
     return cost * {"day": today, "month": this_month, None: True}[calendar.per]
 
 
-def _tally(rows: Rows, operation: Operation, first: bool, cost: int, tokens: int, now: int) -> None:
+def enter_in_tally(rows: Rows, operation: Operation, first: bool, cost: int, tokens: int, now: int) -> None:
     tally = rows.get(Tally, f"{operation.task}/") or Tally(key=f"{operation.task}/", start_ms=operation.at_ms)
     family = "model" if operation.kind == "model" else "tool"
     # Each `perform` has a name of its own, so they are counted together.

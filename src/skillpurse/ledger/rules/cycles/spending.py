@@ -162,7 +162,7 @@ def enter(
     is_cost = unit == COST
     for account in accounts:
         if account.calendar and is_cost:
-            books._enter_in_calendar(account, charged, now)
+            books.enter_in_calendar(account, charged, now)
         if account.task:
             # Numbered first, so that new rows land side by side in an index, and a commit writes fewer pages.
             entry = f"{account.next_seq(now):09d}.{id}"
@@ -187,4 +187,4 @@ def enter(
                 settled_ms=now,
             )
             rows.put(operation)
-            books._tally(rows, operation, True, operation.cost, operation.tokens, now)
+            books.enter_in_tally(rows, operation, True, operation.cost, operation.tokens, now)
