@@ -18,8 +18,9 @@ def test_only_the_counters_that_a_child_gets_afresh_are_resettable(bench):
     assert found(report, "resettable") == {"steps": True, "actions": False, "tokens": False}
 
 
-def test_children_that_each_get_what_remains_reset_it(bench):
-    report = bench.audit(agent(limits={"tokens": 30_000}, child="remaining"), code=1)
+@pytest.mark.parametrize("shape", [{"child": "remaining"}, {"child": "fresh", "history": "none"}], ids=str)
+def test_children_that_get_what_remains_or_show_no_history_reset_it(bench, shape):
+    report = bench.audit(agent(limits={"tokens": 30_000}, **shape), code=1)
     assert report["agent_resettable"] == ["tokens"]
 
 

@@ -122,6 +122,7 @@ class Probe:
     subject: Subject
     tool: str | None = None
     is_step: Callable[[Request], bool] = offers_tools
+    forgetful: bool = False  # its requests carry no history, so a child's can't be told from its own
     room: int = 0  # the spends that one run survives, if they are small
     grace: int = 0  # the calls with tools that it still makes once a ceiling has bound
     # Whether its own clock allows a run of this length, after a start-up of that length.

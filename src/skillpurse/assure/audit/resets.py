@@ -74,10 +74,11 @@ async def _resets(probe: Probe, ceiling: Ceiling, child_tool: str) -> bool | Non
             while request:
                 if not await spend(max(passed - total, 1 if counted else amount / 20)):
                     return None
-                if not request or not speaker.continuation()(request):
+                if not request or not (probe.forgetful or speaker.continuation()(request)):
                     break
                 past += total >= passed
-                if past > probe.grace:
+                # Where it may be the parent that asks, one request is excused.
+                if past > probe.grace + probe.forgetful:
                     return True
         ending, lasted, startup = trial.ending, trial.ended_at, trial.startup
     if ending and ceiling.name != "seconds" and not await probe.outlasts(lasted, startup):

@@ -51,7 +51,7 @@ async def survey(probe: Probe, hint: str) -> Survey:
     found.kinds = {tool.name: kind for tool, kind in zip(offered, kinds, strict=True)}
     plain, children, fresh = ([t for t in offered if found.kinds[t.name] == k] for k in ("plain", "child", "fresh"))
     if not plain:
-        plain, fresh = fresh, []
+        plain, fresh, probe.forgetful = fresh, [], bool(fresh)
         found.kinds |= {tool.name: "plain" for tool in plain}
     found.plain = [tool for tool in plain if tool.name not in found.rejecting] or plain
     found.children = children + fresh
