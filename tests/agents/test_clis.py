@@ -26,6 +26,7 @@ print("receipt-seventeen")
 """
 A_CENT_A_CALL = "".join(f'[prices."{model}"]\nrequest = "0.01"\n' for cli in CLIS.values() for model in cli.models)
 SKILL_FOLDERS = [".agents/skills", ".claude/skills", ".codex/skills", ".gemini/skills", ".opencode/skills"]
+BUNDLED_SKILLS = ["plugin-authoring", "customize-opencode", "skill-creator"]
 MAIL = {"to": "customer@example.com"}
 # A stopped agent has three seconds to exit and one more after SIGTERM. The rest is for a loaded machine.
 PROMPTLY_SECONDS = 30
@@ -65,7 +66,7 @@ def test_it_finishes_a_task_with_its_own_tool_the_hosts_and_the_pinned_skill(sit
         -1
     ].tool_results
     assert "UNPINNED" not in seen(site)
-    assert "stray" not in seen(site)
+    assert [name for name in ("stray", *BUNDLED_SKILLS) if name in seen(site)] == []
     assert "receipt-seventeen" in answered
     assert sent(site) == [MAIL]
     assert (site.work / "made.txt").read_text() == "made\n"

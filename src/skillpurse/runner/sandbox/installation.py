@@ -7,7 +7,6 @@ argument is never followed: `cat ~/secret` shows nothing.
 
 import ast
 import contextlib
-import fnmatch
 import os
 import re
 import shlex
@@ -108,7 +107,7 @@ class Installation:
             self._environment(prefix)
         elif os.path.basename(folder) == "shims":
             self._version_manager(prefix)
-        elif _matching(f"{prefix}/lib", "python[23]*", "pypy*", "node_modules", "ruby") or _matching(prefix, "Cellar"):
+        elif _matching(f"{prefix}/lib", "python3*", "pypy*", "node_modules", "ruby") or _matching(prefix, "Cellar"):
             self._environment(prefix)
         else:
             return False
@@ -147,7 +146,7 @@ class Installation:
         self.program(f"{prefix}/bin/python")
         if base := re.search(r"^home\s*=\s*(/.*?)\s*$", _text(f"{prefix}/pyvenv.cfg"), re.M):
             self.prefix_of(f"{base[1]}/python")
-        for library in _matching(f"{prefix}/lib", "python[23]*", "pypy*"):
+        for library in _matching(f"{prefix}/lib", "python3*", "pypy*"):
             self._editable(f"{library}/site-packages")
 
     def _version_manager(self, root: str) -> None:
@@ -162,7 +161,7 @@ class Installation:
         if os.path.basename(root).endswith("pyenv"):
             self.variables["PYENV_ROOT"] = root
             for name in _text(f"{root}/version").split() + self._env.get("PYENV_VERSION", "").split(":"):
-                for library in _matching(f"{root}/versions/{name}/lib", "python[23]*"):
+                for library in _matching(f"{root}/versions/{name}/lib", "python3*"):
                     self._editable(f"{library}/site-packages")
 
     def _user_packages(self) -> None:
@@ -231,8 +230,9 @@ class Installation:
             if real.endswith("-packages"):
                 self._editable(real)
             return
-        for path in _matching(folder, "[!.]*")[:MOST_SIBLINGS]:
-            self._source(path, endings)
+        for path in _matching(folder, "*")[:MOST_SIBLINGS]:
+            if not os.path.basename(path).startswith("."):
+                self._source(path, endings)
 
     def _source(self, path: str, endings: tuple[str, ...]) -> None:
         real = os.path.realpath(path)
@@ -256,9 +256,12 @@ def _matching(folder: str, *patterns: str) -> list[str]:
 
 
 def _filter(names: list[str], patterns: Sequence[str]) -> Iterator[str]:
-    for pattern in patterns:
-        # Compiling a pattern takes longer than listing the folder.
-        yield from fnmatch.filter(names, pattern) if "*" in pattern else [pattern] * (pattern in names)
+    """A pattern has one star at most. fnmatch takes longer to compile one than the system does to list the folder."""
+    for start, star, end in (pattern.partition("*") for pattern in patterns):
+        if star:
+            yield from (name for name in names if name.startswith(start) and name.endswith(end))
+        elif start in names:
+            yield start
 
 
 def _start_of(path: str, size: int = 1024) -> bytes:

@@ -199,7 +199,7 @@ class Plan:
         for entry in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
             if self.view.writable(real := os.path.realpath(entry)):
                 self.gaps.append(f"files: PYTHONPATH names {real}, so the host imports what the agent writes there")
-        start_up = [f"{folder}/{name}customize" for folder in sys.path[1:] for name in ("site", "user")]
+        start_up = [f"{folder}/{name}customize" for folder in filter(None, sys.path) for name in ("site", "user")]
         modules = [f"{name}{ending}" for name in start_up for ending in ("", ".py", ".pyc")]
         writable = [path for path in modules if self.view.writable(os.path.dirname(path))]
         return [*filter(os.path.isabs, os.get_exec_path()), *writable]

@@ -24,7 +24,9 @@ def resolve(path: str) -> tuple[str, dict[str, str]]:
     parts = path.split("/")[::-1]
     hops = 0
     while parts:
-        step = os.path.normpath(os.path.join(real, parts.pop()))
+        if (part := parts.pop()) in ("", "."):
+            continue
+        step = os.path.dirname(real) if part == ".." else f"{real.rstrip('/')}/{part}"
         if hops == MOST_LINKS or not os.path.islink(step):
             real = step
             continue
@@ -47,7 +49,7 @@ class View:
         while path not in self.mounts:
             if path == "/":
                 return path, Mount("empty")
-            path = os.path.dirname(path)
+            path = path.rpartition("/")[0] or "/"
         return path, self.mounts[path]
 
     def shows(self, path: str) -> bool:
