@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import html
 import io
@@ -9,8 +10,8 @@ from skillpurse.gate import tasks
 from skillpurse.ledger.rows import Account, Run, Tally, Used
 from skillpurse.ledger.rules.tasks import LimitTenant
 from skillpurse.server.console.chart import chart_of
-from tests.support.console import Worker, create
-from tests.support.stores import ADMIN_KEY
+from tests.support.console import Reader, Worker, create
+from tests.support.stores import ADMIN_KEY, serve
 
 
 def words(reply):
@@ -176,3 +177,17 @@ def test_a_budget_made_and_spent_through_the_cycles_api_has_a_page(served, reade
     text = words(viewer.get("/tasks/job"))
     assert "Spend over time cycles $0.06" in text and "skillpurse task approve job" in text
     assert "$0.06 of $0.06" in words(viewer.get("/"))
+
+
+def test_the_pages_work_on_postgresql(postgres_url):
+    with serve(postgres_url) as served, contextlib.closing(Reader(served.address, served.key)) as setup:
+        ledger = served.server.site.ledger("default")
+        for number in range(26):
+            create(ledger, f"Job-{number}")
+        worker = Worker(ledger, "Job-0")
+        worker.call("query", "0.02", kind="tool", target="db")
+        setup.act("/tasks/Job-0/pause")
+        pages, _ = walk(setup, "/?q=job", r'id="task-([\w-]+)', "Next", "tasks")
+        assert pages[0][0] == "Job-0" and [len(page) for page in pages] == [25, 1]
+        assert "query 1 $0.02" in words(setup.get("/tasks/Job-0")) and "$0.02 of $0.10" in setup.get(worker.url).text
+        assert "No task's ID contains" in words(setup.get("/?q=%00"))

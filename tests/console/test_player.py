@@ -71,6 +71,7 @@ def test_the_controls_give_every_row_of_the_experiments_table(page, request, whe
         "brand-voice": "not_matched",
         "pdf-tables-pro": "untrusted",
     }
+    expect(page.locator("[data-label=Matches]")).to_have_text(["yes", "yes", "no", "no", "yes"])
     labels = ["Task", "Listing", "Tampering", "Load", "Refusal", "Refusal", "Total"]
     expect(page.locator("#trace .label")).to_have_text(labels)
     expect(page.get_by_text("Sizes are fixture values")).to_be_visible()

@@ -79,8 +79,11 @@ def _results(catalogs: Mapping[bool, Ranked], budgets: list[int], fixture: Fixtu
             outcomes.append([chosen.verdict, chosen.context.used, chosen.context.left_out, loaded, trace])
         # Of a row, the budget changes only whether a body fits; each outcome lists those that do.
         listed = dict(zip(chosen.statuses, rows(ranked, chosen, fixture), strict=True))
+        # A skill that is refused for its publisher or its pin is in the trace because it does match the task.
+        kept_out = {(event.skill, event.status) for event in chosen.events if event.status in ("untrusted", "unpinned")}
         order = [
-            (place, row.match, "over_budget" if row.status == "loaded" else row.status) for place, row in listed.items()
+            (place, row.match or (row.name, row.status) in kept_out, row.status.replace("loaded", "over_budget"))
+            for place, row in listed.items()
         ]
         if fixture:
             order.sort(key=lambda entry: list(fixture.bodies).index(listed[entry[0]].name))

@@ -88,8 +88,7 @@ def _closing(ending: Ending) -> Event:
     if ending.status in ("running", "idle"):
         return Event("So far", "busy", "The run has not ended.", "Reload this page to see more of it.")
     how = f"{ending.status} with no result" if ending.status in ("vanished", "ended") else f"ends as {ending.status}"
-    detail = ending.reason if ending.reason != ending.cause else ""
-    return Event("Stop", tone(ending.status), f"The run {how}. {ending.cause}".strip(), detail)
+    return Event("Stop", tone(ending.status), f"The run {how}.", ending.reason or ending.cause)
 
 
 def _summary(run: Run, own: list[Operation]) -> Iterator[Move]:
