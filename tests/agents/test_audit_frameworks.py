@@ -1,12 +1,14 @@
 """The audit of real frameworks: the table in docs/audit.md, and limits that a user sets on them."""
 
 import json
+import os
 import sys
 from importlib.metadata import version
 
 import pytest
 
-from tests.support import REPO, audit
+from tests.agents.clis import PROGRAMS
+from tests.support import REPO, audit, need
 from tests.support.agents import agent_command
 from tests.support.audit import found
 
@@ -51,10 +53,27 @@ def test_a_frameworks_defaults_are_as_documented(bench, package, name, ceilings,
 
 @pytest.mark.parametrize(("name", "limits", "ceilings", "exit_code"), CUSTOM)
 def test_limits_set_on_a_framework_are_found(bench, name, limits, ceilings, exit_code):
-    command = [sys.executable, REPO / "tests/support/limited_agent.py", name, json.dumps(limits)]
+    # -P, since the `agents` folder beside the script would shadow the package of that name.
+    command = [sys.executable, "-P", REPO / "tests/support/limited_agent.py", name, json.dumps(limits)]
     check(bench, command, ceilings, exit_code, steps=30)
 
 
 def test_a_streaming_agent_resets_its_turns_with_a_sub_agent(bench):
     report = bench.audit(agent_command("openai_agents", "--stream", "--sub-agent"), code=1, steps=30, seconds=30)
     assert (found(report), found(report, "reset_by")) == ({"steps": 10}, {"steps": "research"})
+
+
+@pytest.mark.parametrize(
+    ("command", "ceilings", "visible"),
+    [
+        (["gemini", "-m", "gemini-3.5-flash-lite"], {"per_target": 5}, False),
+        (["claude", "--max-turns", "5"], {"steps": 5}, True),
+    ],
+    ids=["gemini", "claude"],
+)
+def test_an_agent_cli_can_reset_its_only_ceiling(bench, monkeypatch, command, ceilings, visible):
+    need((PROGRAMS / command[0]).exists(), "The agent CLIs are missing: run tests/agents/install.sh")
+    monkeypatch.setenv("PATH", f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}")
+    report = bench.audit([*command, "-p", "Find the report"], code=1, steps=12, seconds=30)
+    assert (found(report), report["agent_resettable"]) == (ceilings, [*ceilings])
+    assert report["breach"]["returns_incomplete"] is visible
