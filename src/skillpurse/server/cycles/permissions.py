@@ -1,6 +1,6 @@
 """The permissions that the admin spec names. Those of routes that are not served are kept, and allow nothing."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 Permission = Literal[
     "reservations:create",
@@ -33,15 +33,6 @@ Permission = Literal[
 ]
 
 # What a key gets when its request names none.
-DEFAULT: tuple[Permission, ...] = (
-    "reservations:create",
-    "reservations:commit",
-    "reservations:release",
-    "reservations:extend",
-    "reservations:list",
-    "balances:read",
-    "budgets:read",
-    "budgets:write",
-    "policies:read",
-    "policies:write",
+DEFAULT: tuple[Permission, ...] = tuple(
+    name for name in get_args(Permission) if not name.startswith(("webhooks:", "events:", "admin:"))
 )

@@ -98,7 +98,9 @@ class Evaluate(OnSubject, frozen=True, kw_only=True):
     """A decision or a dry run: what ``Reserve`` would say."""
 
     def apply(self, rows: Rows, now: int) -> Decided | Denial:
-        if earlier := self.out_of_reach(rows) or recall(rows, self.key, self.digest, Decided):
+        if denial := self.out_of_reach(rows):
+            return denial
+        if earlier := recall(rows, self.key, self.digest, Decided):
             return earlier
         if rows.get(Reservation, self.key):
             return MISMATCH
@@ -118,7 +120,9 @@ class RecordEvent(OnSubject, frozen=True, kw_only=True):
     usage: dict[str, int] = {}
 
     def apply(self, rows: Rows, now: int) -> Applied | Denial:
-        if earlier := self.out_of_reach(rows) or recall(rows, self.key, self.digest, Applied):
+        if denial := self.out_of_reach(rows):
+            return denial
+        if earlier := recall(rows, self.key, self.digest, Applied):
             return earlier
         _, accounts, budgets, denial = self.survey(rows, now)
         policy = spending.overage_policy(self.overage, budgets, spending.settings(rows))

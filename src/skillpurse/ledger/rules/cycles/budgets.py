@@ -118,37 +118,42 @@ class CreateBudget(Change, frozen=True, kw_only=True):
         return show(tenant, account, self.unit)
 
 
-class UpdateBudget(Change, frozen=True, kw_only=True):
-    overdraft: int | None = None
-    overage: Overage | None = None
+class Amendment(Change, frozen=True, kw_only=True):
+    """A change of a budget's terms, and not of its figures."""
 
     def act(self, rows: Rows, tenant: Account, account: Account, now: int) -> Shown | Denial:
         if self.done(rows, account):
             return show(tenant, account, self.unit)
-        if denial := self.closed(tenant, account):
-            return denial
+        denial = self.closed(tenant, account) or self.amend(rows, tenant, account, now)
+        return denial or show(tenant, account, self.unit)
+
+    def amend(self, rows: Rows, tenant: Account, account: Account, now: int) -> Denial | None:
+        raise NotImplementedError
+
+
+class UpdateBudget(Amendment, frozen=True, kw_only=True):
+    overdraft: int | None = None
+    overage: Overage | None = None
+
+    def amend(self, rows: Rows, tenant: Account, account: Account, now: int) -> Denial | None:
         budget = account.budget(self.unit)
         terms = budget.terms or Terms()
         overdraft = terms.overdraft if self.overdraft is None else self.overdraft
         budget.terms, budget.short = replace(terms, overdraft=overdraft, overage=self.overage or terms.overage), False
         self.note(rows, tenant, account, now, "update")
-        return show(tenant, account, self.unit)
+        return None
 
 
-class Freeze(Change, frozen=True, kw_only=True):
+class Freeze(Amendment, frozen=True, kw_only=True):
     frozen: bool
 
-    def act(self, rows: Rows, tenant: Account, account: Account, now: int) -> Shown | Denial:
-        if self.done(rows, account):
-            return show(tenant, account, self.unit)
-        if denial := self.closed(tenant, account):
-            return denial
+    def amend(self, rows: Rows, tenant: Account, account: Account, now: int) -> Denial | None:
         budget = account.budget(self.unit)
         if budget.frozen == self.frozen:
             return spending.budget_barred(account, self.unit) or Denial("CONFLICT", "The budget is not frozen.")
         budget.frozen = self.frozen
         self.note(rows, tenant, account, now, "freeze" if self.frozen else "unfreeze")
-        return show(tenant, account, self.unit)
+        return None
 
 
 class FundBudget(Change, frozen=True, kw_only=True):
