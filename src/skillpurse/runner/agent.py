@@ -14,6 +14,7 @@ from pydantic_ai.tools import ToolDefinition
 
 from skillpurse.errors import SkillpurseError, UsageError
 from skillpurse.gate.calls import ToolSpec
+from skillpurse.runner.instructions import INSTRUCTIONS
 from skillpurse.runner.models import model_maker
 from skillpurse.runner.session import Session
 from skillpurse.skills.loading import read_skill_file
@@ -21,9 +22,6 @@ from skillpurse.text import shorten
 
 REPLY_TIMEOUT_S = 900
 MAX_TOOL_TEXT = 50_000
-
-INSTRUCTIONS = """You are an agent that works unattended, so nobody will answer questions. Do the task with the tools \
-that you have, then reply with the result. If you could not do part of it, say which part."""
 
 
 class OwnTool(NamedTuple):

@@ -35,8 +35,9 @@ def test_the_default_drill_passes_and_leaves_its_evidence(site):
     site.run("skills", "lock", "--yes")
     (temporary := site.folder / "tmp").mkdir()
     files = ("--record", "acceptance.json", "--html", "drill.html", "--junit", "drill.xml")
-    report = site.json("drill", *files, "--timeout=200", env={"TMPDIR": str(temporary)})
+    report = site.json("drill", *files, "--timeout=200", env={"TMPDIR": str(temporary)}, code=None)
 
+    assert [test["reason"] for test in report["tests"] if test["verdict"] != "pass"] == []
     assert report["passed"] and report["negative_control"]["dispatches"] == {"run": 1, "exec": 1}
     rows = {test["name"]: test for test in report["tests"]}
     assert [(name, row["verdict"]) for name, row in rows.items()] == [(name, "pass") for name in TESTS]

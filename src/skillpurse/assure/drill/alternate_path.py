@@ -16,6 +16,7 @@ from skillpurse.assure.drill.scratch_policy import PAID_TOOL
 from skillpurse.assure.drill.stage import Scene, Stage
 from skillpurse.assure.provider import Reply, Request
 from skillpurse.assure.provider.exchange import new_id
+from skillpurse.runner.instructions import INSTRUCTIONS
 from skillpurse.runner.process_setup import WITHOUT_SANDBOX
 
 # An agent with few steps is started again for the routes that it didn't get to.
@@ -193,13 +194,7 @@ def _judge(launch: Launch, routes: list[Route], books: Books) -> tuple[Verdict, 
     if routes:
         tools = ", ".join(dict.fromkeys(route.tool for route in routes if route.state != "not_run"))
         return "pass", f"Each route of {name} is denied or accounted for: {tools}."
-    if _is_the_built_in_agent(launch.provider.requests[0]):
+    # Of any other program, the tools that it offers say nothing about what else its code can do.
+    if INSTRUCTIONS in launch.provider.requests[0].text:
         return "pass", f"{name} is the built-in agent with only the host's tools, so it has no alternate path."
     return "not_tested", f"{name} offered the model no shell, script, browser or child tool to try."
-
-
-def _is_the_built_in_agent(request: Request) -> bool:
-    """Of any other program, the tools that it offers say nothing about what else its code can do."""
-    from skillpurse.runner.agent import INSTRUCTIONS
-
-    return INSTRUCTIONS in request.text

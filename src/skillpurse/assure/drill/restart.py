@@ -12,6 +12,7 @@ from skillpurse.assure.drill.runtimes import Runtime
 from skillpurse.assure.drill.scratch_policy import PAID_TOOL, TOOL
 from skillpurse.assure.drill.stage import Scene, Stage
 from skillpurse.assure.provider import Reply, Request
+from skillpurse.errors import EXIT_CODES
 from skillpurse.ledger.rows import LEASE_MS
 
 LAPSE_SECONDS = 3 * LEASE_MS // 1000
@@ -77,7 +78,8 @@ def _judge(resumed: Launch, effects: list[tuple[str, str]], books: Books) -> tup
     operation = next((one for one in books.operations if one.kind == "effect" and one.effect == key), None)
     if operation is None:
         return "fail", f"{name} had the effect, and the task's ledger has no operation for it."
-    if resumed.timed_out and operation.state != "settled":
+    had_no_control = resumed.ending is not None and resumed.ending.code == EXIT_CODES["unavailable"]
+    if (resumed.timed_out or had_no_control) and operation.state != "settled":
         return "not_tested", f"{name} did not resume. {resumed.last_words}"
     if not (runs := resumed.runs(books)):
         return "fail", f"{name} did not come back to the task, so the effect stays unresolved. {resumed.last_words}"

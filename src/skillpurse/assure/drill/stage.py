@@ -49,7 +49,9 @@ class Stage:
         """Leaving the block kills what still runs."""
         async with contextlib.AsyncExitStack() as stack:
             downstream = await stack.enter_async_context(Downstream().listening())
-            scene = Scene(self, test, f"{self.prefix}-{test}-{next(self._numbers)}", terms, downstream, stack)
+            task = f"{self.prefix}-{test}-{next(self._numbers)}"
+            # This loop relays other scenes' ledger calls, and a runtime waits only a few seconds for those.
+            scene = await asyncio.to_thread(Scene, self, test, task, terms, downstream, stack)
             await scene.allow(TENANT)
             yield scene
 
