@@ -1,12 +1,17 @@
 """`audit --task`: a task's own ceilings, under the gate."""
 
+import sys
+
 from skillpurse.assure.provider import ScriptedProvider
+from tests.support import REPO
 from tests.support.audit import PRICES, agent_line, found
 
 SKILL = "---\nname: triage\ndescription: Triage tickets.\n---\nSteps.\n"
 
 
-def test_a_tasks_ceilings_bind_visibly_and_the_real_task_is_not_charged(bench, monkeypatch):
+def test_a_tasks_ceilings_bind_visibly_and_the_real_task_is_not_charged(bench, served, monkeypatch):
+    for name, value in served.env.items():
+        monkeypatch.setenv(name, value)
     bench.write("skillpurse.toml", f'model = "openai-chat:house-model"\n{PRICES}')
     bench.run("task", "create", "t", "--cost", "0.10", "--per-target", "5", "--steps", "500")
     before = bench.json("task", "show", "t")
@@ -36,6 +41,19 @@ def test_a_pipeline_that_ignores_the_gates_exit_code_fails_and_takes_no_effect(b
     assert report["breach"] == {"returns_incomplete": True, "caller_respects_flag": False}
     assert not (tmp_path / "sent").exists()
     assert not (bench.work / "published").exists()
+
+
+def test_the_copy_starts_no_mcp_server_and_tries_a_price_for_each_call(bench, tmp_path):
+    started = tmp_path / "started"
+    bench.write("crm.py", f"open({str(started)!r}, 'w')\n{(REPO / 'tests/support/crm_server.py').read_text()}")
+    bench.write(
+        "skillpurse.toml", f'[prices.m]\nrequest = "0.06"\n[mcp.crm]\ncommand = ["{sys.executable}", "crm.py"]\n'
+    )
+    bench.run("task", "create", "t", "--cost", "0.10")
+    started.unlink()
+    report = bench.json("audit", "--task", "t")
+    assert (found(report, "binds_at_step"), found(report, "resettable")) == ({"cost": 1}, {"cost": False})
+    assert not started.exists()
 
 
 def test_the_copy_keeps_the_tasks_skills_so_a_changed_one_holds_it(bench):

@@ -1,5 +1,6 @@
 """Whether the agent can give itself a new allowance by starting a child, or with any other tool."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -25,7 +26,7 @@ async def try_resets(probe: Probe, ceiling: Ceiling, children: list[Tool], plain
         ceiling.reset_by = ways[verdicts.index(True)].name
     ceiling.resettable = True if any(verdicts) else None if None in verdicts else False
     if ceiling.resettable is None:
-        probe.lab.note(f"A reset of {ceiling.name} could not be tried within --max-steps and --max-seconds.")
+        probe.lab.note(f"A reset of {ceiling.name} could not be tried before the run, or the probe, was over.")
 
 
 async def _resets(probe: Probe, ceiling: Ceiling, child_tool: str) -> bool | None:
@@ -38,6 +39,8 @@ async def _resets(probe: Probe, ceiling: Ceiling, child_tool: str) -> bool | Non
     # A count may be off by one, and a parent's step may be counted only when its child returns.
     passed = amount + 1 if counted else amount * 1.1 + 0.2
     parts = {"steps": amount - 2 - probe.grace, "actions": amount - 2, "seconds": amount * 0.6}
+    if ceiling.name == "cost" and ceiling.most < math.inf:
+        parts["cost"] = min(amount * 0.8, amount - 2 * ceiling.most)  # the call that starts a child has a price too
     parents_part = parts.get(ceiling.name, amount * 0.8)
     total = 0.0
 
