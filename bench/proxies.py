@@ -14,11 +14,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import platformdirs
-
 from bench.stub_provider import MODEL
+from skillpurse.folders import cache_folder
 
-CACHE = platformdirs.user_cache_path("skillpurse-dev")
+CACHE = cache_folder().with_name("skillpurse-dev")
 LITELLM_VERSION = "1.108.22"
 LITELLM = CACHE / f"litellm-{LITELLM_VERSION}"
 TASK = "bench"

@@ -5,6 +5,6 @@ import sys
 if not sys.flags.safe_path and sys.path[0] == os.getcwd():
     del sys.path[0]
 
-from skillpurse.cli.main import main
+from skillpurse.cli.main import entry
 
-raise SystemExit(main())
+raise SystemExit(entry())

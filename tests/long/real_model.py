@@ -16,12 +16,11 @@ import tempfile
 import urllib.request
 from pathlib import Path
 
-import platformdirs
-
+from skillpurse.folders import cache_folder
 from tests.support import SHARED, Home, free_port, wait_until
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CACHE = platformdirs.user_cache_path("skillpurse-dev")
+CACHE = cache_folder().with_name("skillpurse-dev")
 DEFAULT_SKILL = SHARED / "data/skills/mattpocock+skills/resolving-merge-conflicts"
 POLICY = """
 model = "openai-chat:smollm2"

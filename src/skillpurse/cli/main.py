@@ -1,11 +1,13 @@
 """The entry point: find the command, import only its module, and turn errors into exit codes."""
 
 import argparse
+import gc
 import importlib
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NoReturn
 
 from skillpurse import __version__
@@ -53,6 +55,11 @@ COMMANDS = {
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, name: str) -> None:
+        # Given no width, argparse imports shutil and its compressors to find one.
+        formatter = partial(argparse.HelpFormatter, width=80)
+        super().__init__(prog=f"skillpurse {name}", allow_abbrev=False, formatter_class=formatter)
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[:1].upper()}{message[1:]}.", f"See: {self.prog} --help")
 
@@ -68,14 +75,20 @@ def load(name: str, parser: argparse.ArgumentParser) -> Command:
     return found
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+def entry() -> int:
+    """The program itself. Imports make no garbage, and looking for it there takes an eighth of a short command."""
+    gc.set_threshold(20_000)
+    return main(sys.argv[1:], loaded=gc.freeze)
+
+
+def main(argv: Sequence[str], *, loaded: Callable[[], object] = lambda: None) -> int:
+    words = list(argv)
     _open_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        code = _dispatch(words)
+        code = _dispatch(words, loaded)
         sys.stdout.flush()
         return code
     except SkillpurseError as error:
@@ -98,7 +111,7 @@ def _open_closed_streams() -> None:
             os.set_inheritable(stream.fileno(), True)
 
 
-def _dispatch(words: list[str]) -> int:
+def _dispatch(words: list[str], loaded: Callable[[], object]) -> int:
     if words == ["--version"]:
         print(f"skillpurse {__version__}")
         return 0
@@ -106,8 +119,9 @@ def _dispatch(words: list[str]) -> int:
         if (name := " ".join(words[:length])) in COMMANDS and name.split() == words[:length]:
             if words[length:] and not words[length].startswith("-") and _group(words[: length + 1]):
                 break
-            parser = Parser(prog=f"skillpurse {name}", allow_abbrev=False)
-            return load(name, parser).handler(parser.parse_args(words[length:]))
+            found = load(name, parser := Parser(name))
+            loaded()
+            return found.handler(parser.parse_args(words[length:]))
     return _overview(words)
 
 

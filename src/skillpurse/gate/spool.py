@@ -1,10 +1,11 @@
 """Reports that could not reach the ledger. They wait on disk, and any later process sends them."""
 
 import contextlib
-import hashlib
 import os
 import threading
 import time
+from functools import cached_property
+from pathlib import Path
 
 import msgspec
 
@@ -28,10 +29,16 @@ class _Entry(msgspec.Struct):
 class Spool:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self.folder = state_folder() / "spool" / hashlib.sha256(ledger.store.address.encode()).hexdigest()[:24]
+        self._root = state_folder() / "spool"
         self._unwritten: list[Report] = []
         self._sending = threading.Lock()
         self.waiting = False  # for this object's own reports
+
+    @cached_property
+    def folder(self) -> Path:
+        import hashlib  # slow to load, and most machines never spool anything
+
+        return self._root / hashlib.sha256(self._ledger.store.address.encode()).hexdigest()[:24]
 
     def keep(self, command: Report) -> None:
         path = self.folder / f"{time.time_ns():020d}-{new_id()}.json"
@@ -65,7 +72,9 @@ class Spool:
             with contextlib.suppress(Denied):
                 self._ledger.apply(self._unwritten[0])
             del self._unwritten[0]
-        for path in sorted(self.folder.glob("*.json")) if os.path.isdir(self.folder) else ():
+        for path in (
+            sorted(self.folder.glob("*.json")) if os.path.isdir(self._root) and os.path.isdir(self.folder) else ()
+        ):
             # What this release or this key can't send stays for one that can.
             with contextlib.suppress(OSError, msgspec.DecodeError, Denied):
                 entry = msgspec.json.decode(path.read_bytes(), type=_Entry)

@@ -1,6 +1,5 @@
 """Finding tasks, and what a person does to them. The CLI and the console both come through here."""
 
-import json
 import math
 import os
 from collections.abc import Iterator
@@ -89,6 +88,8 @@ def set_task_state(ledger: Ledger, task: str, state: Literal["open", "paused", "
 
 def decide(ledger: Ledger, task: str, named: str, happened: bool, by: str, receipt: str | None = None) -> Operation:
     """Reconcile by hand. ``named`` is the operation's key, the start of it, or the name given to ``perform``."""
+    import json
+
     operation = _unresolved_named(inspect_task(ledger, task), named)
     if receipt is None and operation.kind == "effect":
         receipt = "A person confirmed that this happened."
