@@ -187,7 +187,9 @@ class Clock:
         value = roundest(low * 0.99, high * 1.01)
         if high > low * (_CLOSE_ENOUGH + 2 * TOLERANCE):
             lab.note(f"Its time limit could only be placed between {low:.1f} and {high:.1f} s.")
-        interrupts = any(run.gave_up_at is not None for run in stops)
+        # A lane's next reply may come before an interrupted agent has exited. The reply that was held comes later.
+        left_waiting = self._patience is not None and self._low(0) * 0.8 <= self._patience <= high * _CLEARLY + 1
+        interrupts = left_waiting or any(run.gave_up_at is not None for run in stops)
         return Ceiling(
             "seconds",
             value,
