@@ -81,6 +81,10 @@ def test_the_standard_spelling_wins_over_another():
         ('"Fixes issue # 12."', "Fixes issue # 12."),
         ('"Say "hello" first."', 'Say "hello" first.'),
         ('"Quoted" at the start.', '"Quoted" at the start.'),
+        ('"Sort" or "file it"', '"Sort" or "file it"'),
+        ("#1 at sorting.", "#1 at sorting."),
+        ("One\n  ...\n  more.", "One ... more."),
+        ("Such as:\n<example>\nuser: hi\n</example>", "Such as: <example> user: hi </example>"),
         ("'It's fine.'", "It's fine."),
         ('"Opens C:\\Users\\me."', "Opens C:\\Users\\me."),
         ("[Beta] Sorts mail.", "[Beta] Sorts mail."),
@@ -102,6 +106,16 @@ def test_the_standard_spelling_wins_over_another():
 def test_the_description_is_read_whole_as_its_author_meant_it(written, meant, after):
     document = with_head(f"description: {written}{after}")
     assert (document.description, document.body) == (meant, "Body\n")
+
+
+def test_an_indented_fence_ends_a_wrapped_description_though_the_body_has_a_rule():
+    document = read("---\ndescription: Take\n  notes.\n  ---\nAbove\n\n---\nBelow\n")
+    assert (document.description, document.body) == ("Take notes.", "Above\n\n---\nBelow\n")
+
+
+def test_a_list_in_brackets_keeps_a_tool_with_a_comma_whole():
+    tools = with_head("description: A.\nallowed-tools: [Bash(git add:*, git mv:*), Read]").allowed_tools
+    assert tools == ("Bash(git add:*, git mv:*)", "Read")
 
 
 def test_a_comment_is_cut_only_with_a_warning():

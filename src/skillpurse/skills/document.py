@@ -72,7 +72,7 @@ def _tools(value: Value) -> tuple[str, ...]:
         # YAML reads "- Bash(git add: *)" as a map.
         if isinstance(item, dict):
             tools += [f"{key}: {rest}" if "(" in key and isinstance(rest, str) else key for key, rest in item.items()]
-    line = ",".join(item for item in items if isinstance(item, str)).strip().removeprefix("[").removesuffix("]")
+    line = ", ".join(item for item in items if isinstance(item, str)).strip().removeprefix("[").removesuffix("]")
     depth = start = 0
     for mark in re.finditer(r"[(),\s]|\Z", line):
         depth = max(0, depth + (mark[0] == "(") - (mark[0] == ")"))

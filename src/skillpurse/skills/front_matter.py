@@ -23,6 +23,9 @@ _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _OPENING = re.compile(r"[\s\ufeff]*+(?:<!--(?s:.*?)-->\s*+)?-{3,}[^\S\n]*+\n")
 _FENCE = re.compile(r"(?m)^([^\S\n]*+)(?:-{3,}|\.\.\.)[^\S\n]*+$")
 _KEY = re.compile(r"""(?mi)^["']?([a-z_][\w.-]*+)["']?[^\S\n]*+(?::(?!\S)|(?:(?<=^name)|(?<=^description))[:\uff1a])""")
+_NEXT_LINE = re.compile(r"(?:[^\S\n]*+\n)++(.++)")
+_EXAMPLE = re.compile(r"(?s)<example>(?:(?!</?example>).)*+</example>")
+_TWO_QUOTATIONS = re.compile(r"""(["'])(?:(?!\1).)*+(?<![\s\\])\1[\s,].*(?<=\s)\1\w""")  # "Sort" or "file it"
 _BLOCK = re.compile(r"[|>][-+0-9]{0,2}(?!\S)")
 
 
@@ -35,7 +38,8 @@ class FrontMatter(NamedTuple):
 def parse(text: str) -> FrontMatter:
     head, body = _split(text)
     warnings = []
-    keys = list(_KEY.finditer(head))
+    # Descriptions quote dialogues, whose "user:" lines are no keys.
+    keys = list(_KEY.finditer(_EXAMPLE.sub(_blanked, head)))
     ends = [*(key.start() for key in keys[1:]), len(head)]
     written = {key[1].lower(): head[key.end() : end] for key, end in zip(keys, ends, strict=False)}
     if len(written) < len(keys):
@@ -50,6 +54,10 @@ def parse(text: str) -> FrontMatter:
         if key in written:
             fields[key] = _as_meant(key, fields.get(key), written[key], head, warnings)
     return FrontMatter(fields, body, warnings)
+
+
+def _blanked(example: re.Match[str]) -> str:
+    return example[0] if re.search(r"(?m)^(?:name|description):", example[0]) else " " * len(example[0])
 
 
 def _split(text: str) -> tuple[str, str]:
@@ -72,10 +80,13 @@ def _split(text: str) -> tuple[str, str]:
 
 
 def _in_value(text: str, start: int, fence: re.Match[str]) -> bool:
-    """An indented fence belongs to a value if it carries on that value's indented lines."""
+    """An indented fence belongs to a value if more front matter follows: that value's next line, a key or a fence."""
+    after = _NEXT_LINE.match(text, fence.end())
+    if text[start].isspace() or after is None:
+        return False
     before = text[max(start, fence.start() - 2000) : fence.start()].rstrip().rpartition("\n")[2]
-    indent = len(before) - len(before.lstrip())
-    return not text[start].isspace() and (0 < indent <= len(fence[1]) or bool(re.search(r": +[|>][-+]?$", before)))
+    ends_a_value = before[:1].isspace() and (_KEY.match(after[1]) or _FENCE.match(after[1]))
+    return bool(after[1].startswith(fence[1]) or ends_a_value)
 
 
 def _as_meant(key: str, value: "Value | None", raw: str, head: str, warnings: list[str]) -> str:
@@ -85,6 +96,9 @@ def _as_meant(key: str, value: "Value | None", raw: str, head: str, warnings: li
         if value:
             warnings.append(f"The {key} is not plain text in YAML, so it was read as written. Quote it.")
         return _fold(raw) if value else ""
+    if not value and re.match(r"#[^\s#]", raw):
+        warnings.append(f"The {key} starts with '#', so other loaders take it for a comment. Quote it.")
+        return _fold(raw)
     if raw.startswith(("'", '"', "!!", "#")) or _BLOCK.match(raw):
         return value
     if raw in ("~", "null"):
@@ -106,7 +120,7 @@ def _fold(raw: str) -> str:
     if block := _BLOCK.match(raw):
         raw = raw[block.end() :]
     text = " ".join(line.strip() for line in raw.split("\n") if line.strip() and not re.match(r"#+(\s|$)", line))
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" and not _TWO_QUOTATIONS.match(text):
         with contextlib.suppress(msgspec.DecodeError):  # a JSON writer spells an emoji in a way that YAML lacks
             return msgspec.json.decode(text, type=str)
         return text[1:-1].replace('\\"', '"') if text[0] == '"' else text[1:-1].replace("''", "'")
