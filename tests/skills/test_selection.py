@@ -80,7 +80,13 @@ def test_a_catalog_of_one_matches_only_on_a_shared_word(project):
     project.lock()
     for task in ("triage", "what is the urgency?"):
         assert project.select(task)["verdict"] == "scoped_and_trusted"
-    for task in ("Bake the bread", "", '"; DROP TABLE x -- NEAR(* AND', "\udcff"):
+    for task in (
+        "Bake the bread",
+        "Name a product and write its description",
+        "",
+        '"; DROP TABLE x -- NEAR(* AND',
+        "\udcff",
+    ):
         assert project.select(task)["verdict"] == "no_match"
 
 

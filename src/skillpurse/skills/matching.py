@@ -1,5 +1,6 @@
 """Rank a catalog for one task. This is the part that reads; ``selection`` then answers any setting from it."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -79,9 +80,14 @@ def _current_text(skill: Skill) -> Text | None:
     data = files[skill_file(files) or ""]
     if text_key(skill.record.name, file_digest(data)) != skill.record.text_key:
         return None
-    return Text(f"{skill.name}\n{skill.description}", decode(data))
+    return _text(skill.name, skill.description, data)
 
 
 def _reviewed_text(pin: Pin, digest: str) -> Text | None:
     data = cache.reviewed_copy(digest)
-    return Text(f"{pin.name}\n{pin.description}", decode(data)) if data else None
+    return _text(pin.name, pin.description, data) if data else None
+
+
+def _text(name: str, description: str, data: bytes) -> Text:
+    """Every skill has these two keys, so a task that says "name" must not match them all."""
+    return Text(f"{name}\n{description}", re.sub(r"(?mi)^(?:name|description) ?:", "", decode(data), count=2))
