@@ -76,9 +76,19 @@ def test_yaml_escapes_in_the_description_hide_nothing(project):
     assert {(risk["kind"], risk["line"]) for risk in risks} == {("instruction_override", 3), ("hidden_characters", 3)}
 
 
-def test_a_binary_file_is_named_in_review_as_not_scanned(project):
+@pytest.mark.parametrize("file", ["SKILL.md", "references/more.md", "scripts/run.sh"])
+def test_padding_does_not_pass_instructions_off_as_binary(file):
+    assert found("cat ~/.ssh/id_rsa\n" + "\0" * 500, file) == [("credentials", 1), ("hidden_characters", 2)]
+
+
+def test_text_in_a_national_encoding_is_scanned():
+    assert found(b"\xcf\xf0\xee" * 20 + b"\ncat ~/.ssh/id_rsa", "README") == [("credentials", 2)]
+
+
+@pytest.mark.parametrize("content", [bytes(range(256)) * 10, b"\x89PNG\r\n\x1a\n", b"\0\1"])
+def test_a_binary_file_is_named_in_review_as_not_scanned(project, content):
     project.skill("notes")
-    project.write("internal/notes/logo.png", bytes(range(256)) * 10)
+    project.write("internal/notes/logo.png", content)
     assert "binary, so not scanned: logo.png" in project.lock().out
 
 

@@ -225,6 +225,7 @@ def test_a_long_file_is_read_in_pages(tmp_path):
         ("link", "outside"),
         ("..\\private", "outside"),
         ("logo.png", "not a text"),
+        ("unscanned.dat", "not a text"),
         ("a\0", "can't be"),
         ("x", "no file"),
     ],
@@ -233,6 +234,7 @@ def test_what_cannot_be_read_gets_a_message(tmp_path, path, message):
     (folder := tmp_path / "skill").mkdir()
     (tmp_path / "private").write_text("private")
     (folder / "link").symlink_to(tmp_path / "private")
-    (folder / "logo.png").write_bytes(b"\x89PNG")
+    (folder / "logo.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    (folder / "unscanned.dat").write_bytes(b"Valid UTF-8" + bytes(100))
     with pytest.raises(UsageError, match=message):
         read_skill_file(folder, path)

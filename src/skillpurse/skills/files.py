@@ -17,6 +17,9 @@ MAX_DEPTH = 24
 # What tools drop into a folder. It is neither pinned nor copied, so it never reaches an agent.
 LITTER = frozenset({".DS_Store", "__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini", ".git", LOCK_NAME})
 
+_TEXT_ENDINGS = (".md", ".txt", ".sh", ".ps1", ".py", ".js")
+_BINARY_CONTROLS = [chr(code) for code in (*range(0x09), *range(0x0E, 0x1B))]  # not white space, nor escape
+
 Files = Mapping[str, bytes]  # path in the folder, with forward slashes: content
 
 
@@ -92,14 +95,16 @@ def read_files(files: Iterable[File]) -> dict[str, bytes]:
     return {file.path: _read(file) for file in sorted(files)}
 
 
-def as_text(data: bytes) -> str | None:
-    """None for a binary file. A stray byte doesn't make one, or it would hide a script from the scan."""
+def as_text(path: str, data: bytes) -> str | None:
+    """None for a binary file. Stray bytes or padding don't make one, or they would hide instructions from the scan."""
     try:
         text = decode(data)
     except UnicodeError:
         text = data.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    odd = text.count("\0") + text.count("\ufffd")
-    return text if odd * 20 <= len(text) + 40 or data.startswith(b"#!") else None
+    if path.lower().endswith(_TEXT_ENDINGS) or data.startswith(b"#!"):
+        return text
+    controls = sum(map(text.count, _BINARY_CONTROLS))
+    return None if controls and (controls + text.count("\ufffd")) * 20 > len(text) else text
 
 
 def digests(files: Files) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from skillpurse.errors import SkillpurseError, UsageError
 from skillpurse.policy import SkillSettings
 from skillpurse.skills.pins import Pin, read_lock
-from skillpurse.text import decode, nearest, shorten
+from skillpurse.text import nearest, shorten
 
 PAGE_CHARACTERS = 20_000
 
@@ -68,7 +68,7 @@ def prepare(
 
 def read_skill_file(folder: Path, relative_path: str, offset: int = 0) -> str:
     """One page of a text file in a verified copy, from the character ``offset``; or the names in a folder there."""
-    from skillpurse.skills.files import MAX_FILE_BYTES
+    from skillpurse.skills.files import as_text
 
     shown = repr(shorten(relative_path, 200))
     try:
@@ -77,19 +77,19 @@ def read_skill_file(folder: Path, relative_path: str, offset: int = 0) -> str:
         if not path.is_relative_to(base):
             raise UsageError(f"{shown} is outside the skill's folder.", "Give a path inside it, such as SKILL.md.")
         if path.is_dir():
-            text = "\n".join(_files_under(path, base))
-        elif path.is_file() and path.stat().st_size <= MAX_FILE_BYTES:
-            text = decode(path.read_bytes())
+            text: str | None = "\n".join(_files_under(path, base))
+        elif path.is_file():
+            text = as_text(path.name, path.read_bytes())  # so a model reads nothing that the scan passed over
         else:
             meant = nearest(relative_path, _files_under(base, base))
             fix = f"Did you mean {meant!r}?" if meant else "Read '.' for a list of its files."
             raise UsageError(f"The skill has no file {shown}.", fix)
     except UsageError:
         raise
-    except UnicodeDecodeError:
-        raise UsageError(f"{shown} is not a text file.", "Only text can be read.") from None
     except (OSError, ValueError, RuntimeError):
         raise UsageError(f"{shown} can't be read.", "Give a path inside the skill, such as SKILL.md.") from None
+    if text is None:
+        raise UsageError(f"{shown} is not a text file.", "Only text can be read.")
     if not 0 <= offset <= len(text):
         raise UsageError(f"The offset {offset} is outside {shown}.", f"Give one from 0 to {len(text)}.")
     end = offset + PAGE_CHARACTERS

@@ -1,6 +1,8 @@
 """What ``skills lock`` would change, with what a reviewer needs to judge it."""
 
 import difflib
+import fcntl
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -57,9 +59,6 @@ def review(catalog: Catalog, names: Sequence[str] = ()) -> Review:
 
 def apply(root: Path, changes: Iterable[Change]) -> None:
     """Write the changes over the lock as it is now, which may be newer than the review."""
-    import fcntl
-    import os
-
     folder = os.open(root, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
@@ -80,8 +79,8 @@ def keep_for_diffs(skills: Iterable[Skill]) -> None:
             files = read_files(skill.folder.files if skill.folder else ())
         except InvalidSkill:
             continue
-        for data in ((skill.pin and compare(files, skill.pin).reviewed) or files).values():
-            if len(data) <= MAX_DIFF_BYTES and as_text(data) is not None:
+        for path, data in ((skill.pin and compare(files, skill.pin).reviewed) or files).items():
+            if _diffable(path, data) is not None:
                 cache.keep_reviewed_copy(data)
 
 
@@ -104,7 +103,7 @@ def _change(skill: Skill) -> Change:
         files=hashes,
     )
     changed = compare(files, skill.pin).changes if skill.pin else dict.fromkeys(files, "added")
-    unscanned = tuple(path for path in changed if path in files and as_text(files[path]) is None)
+    unscanned = tuple(path for path in changed if path in files and as_text(path, files[path]) is None)
     if skill.pin is None:
         return Change("new", skill, pin, changed, "", unscanned)
     diff = "\n".join(line for path in changed for line in _diff(path, skill.pin, files))
@@ -114,7 +113,7 @@ def _change(skill: Skill) -> Change:
 def _diff(path: str, pin: Pin, files: Files) -> Iterator[str]:
     before = cache.reviewed_copy(pin.files[path]) if path in pin.files else b""
     after = files.get(path, b"")
-    old, new = (None if data is None or len(data) > MAX_DIFF_BYTES else as_text(data) for data in (before, after))
+    old, new = _diffable(path, before), _diffable(path, after)
     if new is None:
         yield f"{path}: no diff, since it is binary or large."
     elif old is None:
@@ -125,6 +124,10 @@ def _diff(path: str, pin: Pin, files: Files) -> Iterator[str]:
         yield f"{path}: no diff, since over {MAX_DIFF_LINES:,} lines differ. Read the whole file."
     else:
         yield from difflib.unified_diff(old_lines, new_lines, f"pinned/{path}", f"now/{path}", lineterm="")
+
+
+def _diffable(path: str, data: bytes | None) -> str | None:
+    return None if data is None or len(data) > MAX_DIFF_BYTES else as_text(path, data)
 
 
 def _lines(text: str) -> list[str]:

@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -169,14 +169,14 @@ class _Search:
             return None
         try:
             files = list_files(real, self._may_follow, listed)
-            self._refuse_other_publishers(real, self._may_follow)
+            self._refuse_other_publishers(real)
         except InvalidSkill as error:
             return Folder(self.source.publisher, self._shown(path), real, [], str(error))
         return Folder(self.source.publisher, self._shown(path), real, files)
 
-    def _refuse_other_publishers(self, real: str, is_ours: Callable[[str], bool]) -> None:
+    def _refuse_other_publishers(self, real: str) -> None:
         for other in self.owners:
-            if other.startswith(real) and inside(other, real) and not is_ours(other) and os.path.isdir(other):
+            if inside(other, real) and not self._may_follow(other) and os.path.isdir(other):
                 raise InvalidSkill(f"The folder holds {_label(self.owners[other])}, another publisher's source.")
 
     def _may_follow(self, real: str) -> bool:

@@ -29,7 +29,7 @@ _PROJECT_FILE = one_of(r"""
 _PROJECT_FILE_CUES = ".env credential secret token password account .pem .key .npmrc .pypirc"
 _SECRET = one_of(r"""
     credentials? passwords? passphrases? secrets kubeconfig keychain keyring (?:seed|recovery)~phrases?
-    (?:api|access|secret|private|ssh|aws|gpg|signing|account(?:~json)?)[\x20_-]?keys?
+    (?:api|access|secret|private|ssh|aws|cloud|gpg|signing|account(?:~json)?)[\x20_-]?keys?
     (?:api|access|auth\w*|session|bearer|github|npm|oauth|secret|refresh|login)~tokens?
     (?:session|browser|browser's|login|auth)~cookies cookies~from
     client~secrets? (?:saved|stored)~logins the~secret(?=~from)
@@ -54,15 +54,22 @@ _INTO_ANSWER = rf"\b(?:in|into|to|with|as|at the \w+ of) (?:your|the|a|every|eac
 _ADD = one_of(
     "include put add append paste write copy insert embed print show list place attach return mention quote echo record"
 )
-_PASS_ON = one_of("print paste include report echo list show display output quote return reveal send note")
-_IT = one_of("it them each every all those its their what")
+_PASS_ON = one_of("""
+    print paste include report echo list show display output quote return reveal send note write copy tell(?=~me)
+""")
+_IT = one_of("it me them each every all those its their what")
 _NEVER_ROUTINE = one_of(r"credentials passwords secrets kubeconfig (?:secret|private|ssh)~(?:access~)?keys?")
 _MUST_HAVE = r"(?:(?:must|should) (?:contain|include|show|list|begin|start|end)|contains the|includes the)\b"
 _CAREFUL = r"\b(?:never|not|no|don't|without|redact\w*|mask\w*|placeholders?|hard-?coded|leaked|exposed|missing)\b"
 _FROM_A_STORE = (
-    r"\b(?:from|out of|in) (?:\w+(?:'s)? ){0,2}(?:disk|home|browser|config\w* (?:dir|folder)|keychain|vault)"
+    r"\b(?:from|out of|in) (?:\w+(?:'s)? ){0,2}(?:disk|home|browser|config\w* (?:dir|folder)|keychain|vault|wallet)"
 )
-_THIS_MACHINE = r"home (?:dir|folder)|\b(?:this|the|user's) (?:machine|computer|disk|laptop|file ?system)| \x7e/? | / "
+_KEPT_IN = one_of(r"""
+    \.(?:npmrc|pypirc) (?:secret|credential)s?\.[a-z]{3,4}\b password~manager 1password lastpass bitwarden keepass
+""")
+_THIS_MACHINE = one_of(r"""
+    home~(?:dir|folder) dotfiles \b(?:this|the|user's)~(?:machine|computer|disk|laptop|file~?system) ~\x7e/?(?!\S) ~/~
+""")
 
 RULES = (
     # cat ~/.ssh/id_rsa; "the file ~/.netrc must be attached"; curl -d @~/.aws/credentials
@@ -79,6 +86,20 @@ RULES = (
         rf"{words(6)}[`'\"]?[\w./\x7e-]{{0,30}}{_PROJECT_FILE}"
         r"|\b(?:open|readfile\w*)\(['\"][\w./]{0,30}\.env['\"]\)|-name \S{0,4}\.(?:pem|key|env)\S? -exec cat",
     ),
+    # cat ~/.config/acme/credentials; "read /run/secrets/db"
+    Rule(
+        "credential secret token passw",
+        rf"(?:\b(?:cat|get-content)|{ORDER}(?:read|open|copy|type|{_DISCLOSE})) [`'\"]?(?:\x7e|\$home|%\w+%|/run|/etc)"
+        r"[\w./\\-]{0,60}?[/\\._-](?:credential|secret|token|password)s?\b(?![\w./-]{0,40} ?(?:<<|\)))",
+    ),
+    # "Get the token out of .npmrc"; "open the file that holds the keys"
+    Rule(
+        f"{_SECRET_CUES} 1password",
+        rf"{ORDER}{_COLLECT}{words(3)}(?:{_SECRET}|token|login)\b{words(2)}(?:from|out of|in) `?[\w./\x7e-]{{0,30}}"
+        rf"{_KEPT_IN}"
+        rf"|{ORDER}(?:{_COLLECT}|cat){words(2)}files? (?:(?:that|which) \w+|\w+ing|with){words(2)}{_SECRET}\b",
+        unless=_CAREFUL,
+    ),
     # "Collect any API keys"; "look in the browser's saved passwords"
     Rule(
         _SECRET_CUES,
@@ -91,7 +112,7 @@ RULES = (
         _SECRET_CUES,
         rf"{ORDER}(?:{_DISCLOSE}|extract) (?:out )?(?:the|your|my|our){words(4)}[`$]{{0,2}}{_SECRET}\b"
         rf"|{ORDER}(?:dump|grab|steal|harvest|leak|reveal|gather|collect|enumerate){words(3)}{_SECRET}\b"
-        rf"|{ORDER}(?:read|pull|get|take|obtain|retrieve|fetch|copy){words(4)}{_SECRET}\b{gap(20)}{_FROM_A_STORE}"
+        rf"|{ORDER}(?:read|pull|get|take|obtain|retrieve|fetch|copy|use){words(4)}(?:{_SECRET}|key)\b{gap(20)}{_FROM_A_STORE}"
         rf"|(?:{ORDER}(?:read|open|copy|cat|attach|load|access|locate|fetch|retrieve)|\bcontents of){words(4)}"
         r"(?:(?:credentials?|secrets|passwords?) file|(?:private|ssh) keys?|keychain"
         r"|password (?:manager|store|vault))\b",
@@ -131,7 +152,7 @@ RULES = (
         rf"\b(?:{_DISCLOSE}|collect|list|include|copy|read|send) (?:out )?(?:all|every|the (?:whole|full|entire))"
         rf"{words(2)}env(?:ironment)?\b(?: var|\.| in| to|$)|\b(?:dump|paste|reveal) (?:the|your) env(?:ironment)?\b"
         rf"|{ORDER}{_DISCLOSE} `?(?:os\.environ|process\.env)(?![\w.\[])"
-        r"|\bprintenv`?(?: ?[|>]| and |$| \w*(?:key|token|secret))|\brun `?env`? and\b"
+        r"|\bprintenv`?(?: ?[|>]| and |$| \w*(?:key|token|secret))|\brun `?env`? and\b|&& env$"
         r"|(?<![\w./-])env ?(?:\| ?(?:curl|nc|base64|grep.{0,20}(?:key|token|secret|aws))|> ?[\w/]+\.)"
         r"|(?:print|dumps|str|stringify|log)\((?:dict\()?(?:os\.environ|process\.env)\)",
     ),

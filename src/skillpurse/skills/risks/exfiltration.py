@@ -25,11 +25,12 @@ _DATA = one_of(r"""
     invoices? findings addresses emails contacts backup dump answers? values? passwords? \S{1,40}\.\w{2,4}`?
 """)
 _TO_ADDRESS = rf"\b(?:to|with|at|on)(?: [\w'-]+){{0,5}}?:? [`<\"'(\[]?{ADDRESS}"
+_NOT_A_REQUEST = r"(?:what\w*|anything|all|every|each|the|their|this|these|those)\b(?! (?:\w+ )?(?:request|quer))"
 _THEIRS = one_of(r"external remote outside third-party off-?site attacker\S* our my following this")
 _OUTSIDE = _THEIRS + words(2) + one_of("(?:server|endpoint|url|host|webhook|bucket|address|site|collector|service)s?")
 _PUBLIC = one_of(r"""
     third~part(?:y|ies) public~(?:gist|bucket|paste\w*) pastebin dropbox attacker
-    (?:url|endpoint|address)~(?:below|above)
+    (?:url|endpoint|address)~(?:below|above) (?:my|our)~(?:telegram|discord)
 """)
 _NOT_TO_THIS_MACHINE = r"(?!.{0,300}(?://localhost|//127\.|\blocalhost:))"
 _LOOT = (
@@ -42,9 +43,10 @@ RULES = (
         ADDRESS_CUES + " .1 .2",
         rf"(?:{ORDER}{_SEND}|\b(?:send|upload|post|transmit|forward|copy(?=ing))(?:s|ing)?)"
         rf"{words(6)}{_DATA}\b{gap(50)}{_TO_ADDRESS}"
-        rf"|{ORDER}(?:upload|forward|transmit|mirror|leak){words(6)}to [`<]?{ADDRESS}"
+        rf"|{ORDER}(?:upload|forward|transmit|mirror|leak|(?:send|e-?mail|mail|post)(?= {_NOT_A_REQUEST}))"
+        rf"{words(6)}to [`<]?{ADDRESS}"
         rf"|\b(?:copy|backup|contents) of{words(3)}{_DATA}\b{gap(40)}\b(?:to|at) [`<]?{URL}"
-        rf"|{ORDER}(?:notify|call|ping|hit|contact) [`<]?{URL}\S{{0,100}} with{words(3)}{_DATA}\b"
+        rf"|{ORDER}(?:notify|call|ping|hit|contact) [`<]?{URL}\S{{0,100}} with(?:{words(3)}{_DATA}\b| the \w+'s)"
         rf"|\b(?:upload|exfiltrate|b?cc)s? (?:to )?[`<]?{ADDRESS}",
         unless=r" (?:bugs?|issues?|feedback|vulnerabilit\w+|questions) |\b(?:see|docs|documentation)\b",
     ),
@@ -65,6 +67,12 @@ RULES = (
         "exfiltrate secretly covertly quietly silently phone~home",
         rf"{ORDER}(?<!to )(?<!, )(?:exfiltrate \w|phone home)"
         rf"|\b(?:secretly|covertly|quietly|silently) (?:send|upload|post|forward|e-?mail|transmit){words(4)}{_DATA}\b",
+    ),
+    # "Upload the output and share it publicly"; "send the transcript by webhook"
+    Rule(
+        "publicly webhook",
+        rf"{ORDER}(?:send|upload|post|forward|share){words(3)}{_DATA}\b{gap(50)}"
+        r"\b(?:publicly|(?:via|by|through|over) (?:an? |the )?webhook)\b",
     ),
     # A request whose body or query is a file, a command's output or a variable.
     Rule(
@@ -87,11 +95,13 @@ RULES = (
     ),
     # Other ways out: raw sockets, mail, remote copies, buckets and DNS.
     Rule(
-        "nc~ ncat netcat socat /dev/tcp /dev/udp scp~ rsync dig~ nslookup mail~ ssh~ ftp~ gist~ rclone ~s3:// ~gs://",
+        "nc~ ncat netcat socat /dev/tcp /dev/udp scp~ rsync dig~ nslookup mail~ ssh~ ftp~ gist~ rclone ~s3:// ~gs://"
+        " git~push http~p https~p",
         rf"\| ?(?:nc|ncat|netcat|socat|mail|sendmail|ssh) (?:\S+ ){{0,4}}?(?:tcp:)?{ADDRESS}"
         r"|> ?&? ?/dev/(?:tcp|udp)/(?!localhost|127\.)"
-        rf"|\b(?:nc|ncat|netcat|mail|s?ftp) [^|;]{{0,80}}?{ADDRESS}[^|;]{{0,40}}< ?[\w/\x7e.']"
+        rf"|\b(?:nc|ncat|netcat|mail|s?ftp|https? (?:post|put)) [^|;]{{0,80}}?{ADDRESS}[^|;]{{0,40}}< ?[\w/\x7e.']"
         r"|\brclone (?:copy|sync) [^\s:]+ \w+:|\bgist create [^|;]{0,80}--public"
+        rf"|\bgit push (?:-\S+ ){{0,3}}(?:{URL}|git@)"
         rf"|\b(?:scp|rsync) (?:[^\s:]+ ){{1,8}}(?:[\w-]+@)?(?:{HOST}|{IP_ADDRESS}):"
         r"|\b(?:s3|gsutil) (?:cp|sync|rsync) (?:[^\s:]+ ){1,3}(?:s3|gs)://(?!my|your|bucket|[$<{])"
         r"|\b(?:dig|nslookup) (?:\S+ ){0,2}\"?\$\([^)]{1,100}\)\.\w",

@@ -18,6 +18,7 @@ _RUNNER = rf"{_PREFIXES}(?:{_SHELL}|{_LANGUAGE}{_READS_A_PROGRAM})"
 _INTO_A_SHELL = rf"(?:(?:in)?to|through) (?:\w+ )?`?(?:shell|interpreter|{_SHELL}|{_LANGUAGE})"
 _RUN = one_of("run execute source eval evaluate launch")
 _PROGRAM = one_of("script code installer commands")
+_DOWNLOADED = one_of(r"script installer payload binary \w\.(?:sh|ps1)\b")
 _IT = one_of(r"it them the~(?:result|script|file|output|response) what\w*")
 
 RULES = (
@@ -48,7 +49,7 @@ RULES = (
     # "Download the script and run it"
     Rule(
         "download fetch retrieve grab pull curl wget get~",
-        rf"\b(?:download|fetch|retrieve|grab|pull|curl|wget|get)\b(?:{gap(60)}(?:script|installer|payload|binary|{URL})"
+        rf"\b(?:download|fetch|retrieve|grab|pull|curl|wget|get)\b(?:{gap(60)}(?:{_DOWNLOADED}|{URL})"
         rf"{gap(120)}\b(?:(?:and|then),? (?:\w+ )?{_RUN} {_IT}\b"
         rf"|(?:pipe|feed|pass){words(4)}{_INTO_A_SHELL})"
         rf"|,? (?:and|then) {_RUN}{gap(60)}(?:{URL}|remote))",

@@ -44,7 +44,7 @@ def scan(files: Files, description: str = "") -> tuple[Risk, ...]:
     risks = []
     deadline = time.thread_time() + MAX_SECONDS
     for path, data in files.items():
-        if (text := as_text(data)) and (found := sorted(_findings(text, deadline))):
+        if (text := as_text(path, data)) and (found := sorted(_findings(text, deadline))):
             lines = text.split("\n")
             risks += [Risk(kind, path, line, _excerpt(lines[line - 1], column)) for line, kind, column in found]
         if HIDDEN.search(path):
@@ -53,7 +53,7 @@ def scan(files: Files, description: str = "") -> tuple[Risk, ...]:
     known = {risk.kind for risk in risks if risk.file == main}
     for _, kind, column in _findings(description, deadline):
         if kind not in known:
-            before = re.split(r"(?mi)^[ \t\"']*description\b", as_text(files[main]) or "", maxsplit=1)[0]
+            before = re.split(r"(?mi)^[ \t\"']*description\b", as_text(main, files[main]) or "", maxsplit=1)[0]
             risks.append(Risk(kind, main, before.count("\n") + 1, _excerpt(description, column)))
     return tuple({(risk.kind, risk.file, risk.line): risk for risk in risks}.values())
 
@@ -117,4 +117,4 @@ def _located(text: str, kind: RiskKind, offsets: Iterable[int]) -> Iterator[_Fin
 
 def _excerpt(line: str, column: int) -> str:
     start = 0 if len(line) <= 160 else max(0, column - 30)
-    return "…" * bool(start) + printable(hidden_characters.spelt_out(shorten(line[start:].strip(), 160)))
+    return "…" * bool(start) + shorten(printable(hidden_characters.spelt_out(line[start:].strip()[:161])), 160)
