@@ -85,7 +85,7 @@ def bare_commits(path: Path) -> Callable[[], object]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only see that it works")
-    operations, rounds = (10**4, 3) if parser.parse_args().quick else (10**6, 30)
+    operations, rounds = (10**4, 10) if parser.parse_args().quick else (10**6, 30)
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache_folder()) as name:
         new, old = (new_store(Path(name, f"{age}.db")) for age in ("new", "old"))

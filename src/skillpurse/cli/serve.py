@@ -118,7 +118,6 @@ def _tune_process() -> None:
     import resource
 
     gc.freeze()  # all that was imported stays, so no collection need look at it again
-    gc.set_threshold(20_000)  # the default collects several times in each batch of requests, and frees nothing
     with contextlib.suppress(ValueError, OSError):  # each worker keeps connections open, and 1,024 files are few
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
