@@ -169,6 +169,14 @@ def test_a_bad_skill_is_invalid_with_the_cause_and_hides_no_good_one(project, sp
     project.run("skills", "check")
 
 
+def test_a_folder_cannot_take_the_name_that_the_skill_file_gets_in_the_copy(project):
+    folder = project.skill("notes")
+    (folder / "SKILL.md").rename(folder / "skill.md")
+    project.write("internal/notes/SKILL.md/inner.txt", "")
+    row = project.row("notes")
+    assert (row["status"], row["warnings"]) == ("invalid", ["SKILL.md is not a regular file."])
+
+
 def test_a_skill_as_large_as_any_public_one_is_pinned(project):
     project.skill("large", body="word " * 30_000)
     for number in range(1_104):

@@ -80,7 +80,7 @@ def list_files(folder: str, may_follow: Callable[[str], bool], top: list[os.DirE
                     if size > MAX_SKILL_FILE_BYTES:
                         _check_size(path, status.st_size, size)
                     files.append(File(path, real, status))
-                elif not stat.S_ISDIR(status.st_mode):
+                elif not stat.S_ISDIR(status.st_mode) or is_skill_file(path):
                     raise InvalidSkill(f"{path} is not a regular file.")
                 elif len(above) > MAX_DEPTH:
                     raise InvalidSkill(f"{path} is nested deeper than the limit of {MAX_DEPTH} folders.")
