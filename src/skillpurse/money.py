@@ -12,17 +12,22 @@ _AMOUNT = r"\$? ?(?P<whole>[0-9]*|[1-9][0-9]{0,2}(?:,[0-9]{3})+(?=\.))(?:\.(?P<f
 _FIX = 'Write dollars with a decimal point and no other sign, such as 0.25, "$0.25" or 1500.'
 
 
-def parse_money(value: object, what: str = "The amount") -> int:
-    """Read decimal dollars exactly, from text or a number. ``what`` names the value in the error."""
+def parse_money(value: object, what: str = "The amount", *, computed: bool = False) -> int:
+    """Read decimal dollars exactly, from text or a number. ``what`` names the value in the error.
+
+    A ``computed`` amount, which a program worked out for one call, is rounded up where a typed one is refused.
+    """
+    if computed and isinstance(value, float):
+        value = float(f"{value:.15g}")  # 0.1 + 0.2 is thirty cents, and no more
     text = value.strip() if isinstance(value, str) else _number_as_text(value)
     shown = shorten(repr(value) if isinstance(value, str) else text, 40)
     match = re.fullmatch(_AMOUNT, text) if len(text) < 100 else None
     if match is None or not (match["whole"] or match["fraction"]):
         raise UsageError(f"{what} is {shown}, which {_fault(text)}.", _FIX)
     fraction = (match["fraction"] or "").rstrip("0")
-    if len(fraction) > 8:
+    if len(fraction) > 8 and not computed:
         raise UsageError(f"{what} is {shown}, which is finer than $0.00000001.", "Use at most eight decimals.")
-    amount = int(match["whole"].replace(",", "") or 0) * DOLLAR + int(fraction.ljust(8, "0"))
+    amount = int(match["whole"].replace(",", "") or 0) * DOLLAR + int(fraction[:8].ljust(8, "0")) + (len(fraction) > 8)
     if amount > MAX_AMOUNT:
         raise UsageError(f"{what} is {shown}, which is too large.", f"The most is {MAX_AMOUNT // DOLLAR} dollars.")
     return amount

@@ -115,6 +115,15 @@ def test_the_true_charge_replaces_the_hold(desk):
     assert desk.cost() == ("0.05", "0.00", "0.05")
 
 
+@pytest.mark.parametrize(
+    ("charge", "spent"), [(0.07 * 3, "0.21"), (0.01 / 3, "0.00333334"), ("0.000000001", "0.00000001")]
+)
+def test_a_computed_charge_is_rounded_up_and_leaves_nothing_unresolved(desk, charge, spent):
+    desk.create(cost="0.30")
+    Task("t").perform("refund", lambda operation: operation.charge(charge), cost=0.1 + 0.2)
+    assert desk.cost()[:2] == (spent, "0.00")
+
+
 def test_not_performed_frees_the_hold_and_keeps_the_key(desk, bank):
     desk.create()
     keys = []

@@ -96,7 +96,7 @@ class Task:
         _check(name, send, target, reconcile, timeout)
         key = stable_key(self._ledger.tenant, self.id, "perform", name)
         aimed_at = f"perform#{key[:12]}" if target is None else counted_as(target)
-        request = Request("perform", label(name), key, parse_money(cost, "cost"), aimed_at, timeout)
+        request = Request("perform", label(name), key, parse_money(cost, "cost", computed=True), aimed_at, timeout)
 
         def through(function: Send) -> Callable[[object], Awaitable[Outcome]]:
             async def attempt(_: object) -> Outcome:

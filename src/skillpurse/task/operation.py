@@ -26,7 +26,7 @@ class Operation:
 
     def charge(self, cost: Money) -> None:
         """Report the true cost, in dollars, in place of the one that was held."""
-        self._cost = parse_money(cost, "The charge")
+        self._cost = parse_money(cost, "The charge", computed=True)
 
     def __repr__(self) -> str:
         return f"Operation(task={self.task!r}, name={self.name!r}, key={self.key!r})"
