@@ -88,6 +88,8 @@ def test_the_nearest_policy_above_is_used_unless_the_environment_names_one(tmp_p
         ("[tools.'a b']\ncommand = ['x']", "can't name a tool"),
         ("[providers.a]\nbase_url = 'https://u:secret@x'\nmodels = ['*']", "holds a credential"),
         ("[mcp.a]", "exactly one of command and url"),
+        ("[limits]\nsteps = '20'", "no quotes"),
+        ("[skills.sources]\npublisher = 'a'", "double brackets"),
         ("limits = 5", "must be a table"),
         ("a = " + "[" * 5000, "nests deeper"),
         ("a." * 100_000 + "a = 1", "nests deeper"),
@@ -97,6 +99,18 @@ def test_the_nearest_policy_above_is_used_unless_the_environment_names_one(tmp_p
 def test_a_mistake_is_named_with_its_fix(text, said):
     with pytest.raises(UsageError, match=said):
         parse_policy(text)
+
+
+@pytest.mark.parametrize("table", ["[mcp.a]\nurl = 'https://x'", "[providers.a]\nbase_url = 'https://x'\nmodels = []"])
+def test_a_key_in_place_of_its_variable_is_neither_approved_nor_quoted(table):
+    with pytest.raises(UsageError, match="not a variable's name") as raised:
+        parse_policy(f"{table}\nkey_env = 'sk-dummy'")
+    assert "sk-dummy" not in str(raised.value)
+
+
+def test_a_parameter_may_be_named_type():
+    policy = parse_policy("[tools.a]\nparameters = { type = 'object', name = 'string' }")
+    assert policy.tools["a"].parameters["required"] == ["type", "name"]
 
 
 def test_a_policy_past_its_size_limit_is_refused(tmp_path):

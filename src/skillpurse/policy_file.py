@@ -135,8 +135,15 @@ def _section(kind: type[S], value: object, where: str) -> S:
             table[key] = parse_money(item, f"{key} in {where}")
         elif key == "parameters":
             table[key] = _schema(item, where)
-        elif key == "sources" and isinstance(item, list):
+        elif key == "sources":
+            if not isinstance(item, list):
+                raise UsageError("The skills' sources are a list.", "Write [[skills.sources]], with double brackets.")
             table[key] = [_section(model.SkillSource, source, "[[skills.sources]]") for source in item]
+        elif key == "key_env" and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(item)):
+            # Not quoted, since it may be the key itself.
+            raise UsageError(
+                f"key_env in {where} is not a variable's name.", 'Name one, as in "MY_API_KEY", with no $.'
+            )
         elif isinstance(item, Decimal):
             table[key] = float(item)
     try:
@@ -166,14 +173,19 @@ def _wrong_type(error: str, where: str) -> UsageError:
     key = path.rstrip("`")
     for name, plain in ((" | null", ""), ("`int`", "a whole number"), ("`float`", "a number"), ("`str`", "text")):
         problem = problem.replace(name, plain)
-    fix = 'Write a list, as in ["one", "two"].' if problem.startswith("Expected `array`") else f"Correct {key}."
+    fix = f"Correct {key}."
+    if problem.startswith("Expected `array`"):
+        fix = 'Write a list, as in ["one", "two"].'
+    elif re.match(r"Expected (a .*number|`bool`), got text", problem):
+        fix = "Write it with no quotes and no unit."
     return UsageError(f"{key} in {where} is wrong. {problem.replace('`', '')}.", fix)
 
 
 def _schema(value: object, where: str) -> dict[str, Any]:
     """A JSON Schema as it stands, or one made from the short form ``{name = "type"}``."""
     table: dict[str, Any] = _as_json(_table(value, f"parameters in {where}"), 0, where)
-    if table.get("type") == "object" or isinstance(table.get("properties"), dict):
+    only_types = len(table) > 1 and all(kind in _JSON_TYPES for kind in table.values())  # one may be named "type"
+    if not only_types and (table.get("type") == "object" or isinstance(table.get("properties"), dict)):
         return {"type": "object", **table}
     for name, kind in table.items():
         if kind not in _JSON_TYPES and not isinstance(kind, dict):
