@@ -7,6 +7,8 @@ from typing import Any
 
 import uvicorn
 
+from skillpurse.runner.plain_http import PlainHttp
+
 KEEP_ALIVE_S = 600  # longer than any SDK's, so that a client never sends on a connection that is closing
 
 
@@ -17,7 +19,7 @@ class Listener:
         self._config = uvicorn.Config(
             app,
             interface="asgi3",
-            http="httptools",
+            http=PlainHttp,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -3,8 +3,7 @@
 import asyncio
 from typing import Any, cast
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
+from skillpurse.runner.plain_http import PlainHttp
 from skillpurse.server.http import ARRIVED
 
 MAX_HEAD = 64 << 10
@@ -40,7 +39,7 @@ class _Joining:
         return getattr(self._transport, name)
 
 
-class Connection(HttpToolsProtocol):
+class Connection(PlainHttp):
     """uvicorn's fast parser would take a request's head of any size, and wait for it for ever."""
 
     _head_bytes = 0
