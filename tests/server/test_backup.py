@@ -93,7 +93,7 @@ def test_a_newer_export_is_refused_before_a_store_is_made(desk, exported):
 def test_a_store_that_has_rows_takes_no_import(desk, exported, any_store):
     desk.set(any_store.env)
     desk.create(cost="3")
-    desk("store", "import", exported, code=2)
+    desk("store", "import", exported, code=126 if any_store.kind == "served" else 2)
     assert desk.cost() == ("0.00", "0.00", "3.00")
 
 
@@ -110,6 +110,15 @@ def test_an_export_replaces_only_an_earlier_export(desk, exported):
 
 def test_a_store_that_is_not_there_is_not_exported_as_empty(desk):
     assert "no store" in desk("store", "export", "backup.jsonl", code=2).err
+
+
+def test_the_wrong_database_does_not_replace_a_backup_with_an_empty_one(desk, exported, postgres_url):
+    before = exported.read_bytes()
+    desk.set({"SKILLPURSE_STORE": postgres_url})
+    assert "is empty" in desk("store", "export", exported, code=2).err
+    assert exported.read_bytes() == before
+    assert desk.json("store", "export", exported, "--force")["rows"] == 0
+    desk("store", "export", exported)
 
 
 def test_through_a_server_it_has_one_tenant_and_no_keys(desk, exported):

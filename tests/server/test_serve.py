@@ -122,6 +122,7 @@ def test_metrics_need_a_key_and_show_a_tenant_only_its_own(desk, served):
     desk("tenant", "limit", "--cost", "5")
     Task("t").perform("x", lambda _: None, cost="0.06")
     assert ask(served.address, "/metrics").status == ask(served.address, "/metrics", key="skp_wrong").status == 401
+    assert ask(served.address, "/metrics", key=served.make_key("viewer", "t")).status == 403
 
     def samples(key):
         lines = ask(served.address, "/metrics", key=key).body.decode().splitlines()

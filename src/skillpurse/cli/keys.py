@@ -45,9 +45,9 @@ def create(args: Namespace) -> int:
     if args.json:
         print_json({"key": secret, **_view(key)})
     else:
-        bound = f"tasks {', '.join(tasks)}" if tasks else "every task"
+        bound = ", ".join(tasks) or "every task"
         until = f", until {_time(key.expires_ms)}" if key.expires_ms else ""
-        tell(f"Made the {key.role} key {key.key}, for {bound} of tenant {key.tenant}{until}. It is not shown again.")
+        tell(f"Made the {key.role} key {key.key}, for {bound} in tenant {key.tenant}{until}. It is not shown again.")
         say(secret)
     for glob in tasks:
         if next(find_tasks(ledger, glob), None) is None:

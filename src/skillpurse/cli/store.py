@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from skillpurse.cli.command import command, flag, option
 from skillpurse.cli.output import print_json, say, tell
-from skillpurse.errors import UsageError
+from skillpurse.errors import Denied, UsageError
 from skillpurse.gate.spool import Spool
 from skillpurse.ledger import backup
 from skillpurse.ledger.client import Ledger
@@ -23,7 +23,7 @@ from skillpurse.ledger.sqlite import SqliteStore
 
 @command(
     option("file", metavar="FILE", nargs="?", default="-", help="where to write it (default: stdout)"),
-    flag("--force", "replace FILE even if it is not an earlier export"),
+    flag("--force", "replace FILE even if it is not an earlier export, or the store is empty"),
 )
 def export_store(args: Namespace) -> int:
     """Write the whole store to a file, as it stands at one moment: every tenant, task, log and key hash.
@@ -34,8 +34,7 @@ def export_store(args: Namespace) -> int:
     store, path = ledger.store, Path(args.file)
     if isinstance(store, SqliteStore) and not os.path.exists(store.address):
         raise UsageError(f"There is no store at {store.address}.", "Set SKILLPURSE_STORE to the store to export.")
-    if not to_stdout:
-        _check_replaceable(path, store.address, force=args.force)
+    has_rows = not to_stdout and _check_replaceable(path, store.address, force=args.force)
     Spool(ledger).send()
     with _draft(None if to_stdout else path) as draft:
         draft.writelines(store.export_chunks() if isinstance(store, ServedStore) else backup.export_chunks(store))
@@ -45,6 +44,10 @@ def export_store(args: Namespace) -> int:
             export = backup.Export(written, "The export")
             for _ in export.pages():
                 pass
+        # PostgreSQL makes its tables on first use, so the wrong database looks like an empty store.
+        if has_rows and not export.counts:
+            message = f"The store {store.address} is empty, and {path} is an export that is not. Nothing was changed."
+            raise UsageError(message, "Check SKILLPURSE_STORE, or replace the file with --force.")
     if isinstance(store, ServedStore):
         tell(f"notice: This is tenant {ledger.tenant} alone, without keys. For all, export the server's database.")
     _report(args, export, f"Exported {{}} from {store.address}.", store.address, aside=to_stdout)
@@ -56,7 +59,7 @@ def import_store(args: Namespace) -> int:
     """Fill an empty SQLite or PostgreSQL store from an export: all of it, or nothing."""
     store = Ledger.open(create=True).store
     if isinstance(store, ServedStore):
-        raise UsageError(
+        raise Denied(
             "An export holds every tenant and its keys, so no key of a served store may import one.",
             "Set SKILLPURSE_STORE to the server's own database, and import there.",
         )
@@ -76,18 +79,23 @@ def _opened(name: str) -> io.BufferedReader:
         raise UsageError(f"{name} can't be read: {error.strerror}.", "Give the path of an export.") from None
 
 
-def _check_replaceable(path: Path, store: str, *, force: bool) -> None:
+def _check_replaceable(path: Path, store: str, *, force: bool) -> bool:
+    """Returns whether it has rows that only a store with rows may replace."""
     if not path.exists():
-        return
+        return False
     if not path.is_file() or str(path.resolve()).removesuffix("-wal").removesuffix("-shm") == os.path.realpath(store):
         raise UsageError(f"{path} is the store itself, or is not a plain file.", "Name a new file, or - for stdout.")
-    if not force and path.stat().st_size:
-        with _opened(str(path)) as file:
-            try:
-                backup.Export(file, str(path))
-            except UsageError:
-                message = f"{path} exists, and is not an export that this skillpurse wrote."
-                raise UsageError(message, "Name another file, or replace it with --force.") from None
+    if force or not path.stat().st_size:
+        return False
+    with _opened(str(path)) as file:
+        try:
+            earlier = backup.Export(file, str(path))
+        except UsageError:
+            message = f"{path} exists, and is not an export that this skillpurse wrote."
+            raise UsageError(message, "Name another file, or replace it with --force.") from None
+        with contextlib.suppress(UsageError):  # a damaged one is replaced too
+            next(earlier.pages(), None)
+        return bool(earlier.counts)
 
 
 @contextlib.contextmanager

@@ -14,21 +14,6 @@ from skillpurse.ledger.machine import Command, Refused
 from skillpurse.ledger.rules.keys import OUTSIDE, CreateKey, FindKey, Key, Revocation, RevokeKey, Role, UpdateKey
 from skillpurse.ledger.store import Store
 
-__all__ = [
-    "OUTSIDE",
-    "TRUSTED_S",
-    "Key",
-    "Revocation",
-    "Role",
-    "create_key",
-    "digest_of",
-    "find_key",
-    "get_key",
-    "list_keys",
-    "revoke_key",
-    "update_key",
-]
-
 Outcome = TypeVar("Outcome")
 
 # For how long a server trusts a key that it has looked up. A change waits this long before it says that it is done.

@@ -59,6 +59,7 @@ class Monitoring:
             self._site.auth.admit_admin(admin or secret, scope)
             return None
         who = await self._site.auth.identify(secret, scope)
-        if "balances:read" not in who.permissions or who.scope_filter:
-            raise Rejected(403, "denied", "This key may not read metrics.", "Use a viewer key, or the admin key.")
+        if "balances:read" not in who.permissions or who.scope_filter or who.tasks:
+            fix = "Use a viewer key that is bound to no task, or the admin key."
+            raise Rejected(403, "denied", "This key may not read the whole tenant's metrics.", fix)
         return who.tenant
