@@ -177,6 +177,9 @@ def test_a_budget_made_and_spent_through_the_cycles_api_has_a_page(served, reade
     text = words(viewer.get("/tasks/job"))
     assert "Spend over time cycles $0.06" in text and "skillpurse task approve job" in text
     assert "$0.06 of $0.06" in words(viewer.get("/"))
+    named = {"scope": budget["scope"], "unit": budget["unit"]}
+    viewer.post("/v1/admin/budgets/freeze", headers=admin, params=named).raise_for_status()
+    assert "job frozen" in words(viewer.get("/")) and "budget is frozen" in words(viewer.get("/tasks/job"))
 
 
 def test_the_pages_work_on_postgresql(postgres_url):

@@ -106,7 +106,7 @@ def state_word(operation: Operation) -> str:
 def entry_of(row: Logged) -> Entry:
     if isinstance(row, Run):
         ending = ending_of(row)
-        return Entry(row, "run", "run", "Run", ending.status, ending.cause)
+        return Entry(row, "run", "run", "Run started", ending.status, ending.cause)
     if isinstance(row, Operation):
         return Entry(row, "operation", KINDS[row.kind], row.name, state_word(row), receipt=_receipt(row))
     assert isinstance(row, Note)

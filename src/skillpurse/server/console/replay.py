@@ -133,7 +133,7 @@ def _undispatched(operation: Operation, what: str) -> Event | None:
     return {
         "own": Event("Action", "good", f"{what} is admitted, as the agent's own tool.", charged),
         "replay": Event("Replay", "plain", f"{what} was already done.", "Its receipt is returned, with no dispatch."),
-        "denial": Event("Denial", "bad", f"{what} is denied.", "The policy forbids it. Nothing is dispatched."),
+        "denial": Event("Denial", "bad", f"{what} is denied.", "It is an action, with no dispatch."),
     }.get(operation.kind)
 
 

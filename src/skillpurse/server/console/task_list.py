@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from skillpurse.gate.views import closest_ceiling
 from skillpurse.ledger.client import Ledger
-from skillpurse.ledger.rows import COST, Account, task_scope
+from skillpurse.ledger.rows import COST, TOKENS, Account, task_scope
 from skillpurse.ledger.rules.tasks import InspectTenant
 from skillpurse.server.console.paging import page_of
 from skillpurse.server.console.sessions import Visitor
@@ -37,6 +37,8 @@ def state_of(task: Account) -> State:
         return State("unresolved", f"{counted(len(task.unresolved), 'operation')} to reconcile{also}")
     if task.state != "open":
         return State(task.state, "admits no calls")
+    if task.budget(COST).frozen or task.budget(TOKENS).frozen:
+        return State("frozen", "admits no calls")
     if task.running:
         return State("running", counted(task.running, "run"))
     if task.last_status in _LAST_RUN:

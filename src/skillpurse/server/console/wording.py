@@ -27,7 +27,7 @@ _TONES = {
     "good": ("complete", "settled", "loaded", "scoped_and_trusted"),
     "busy": ("running", "in flight"),
     "warn": ("incomplete", "paused", "assumed", "vanished", "over_budget", "context_overflow", "unscoped", "stopped"),
-    "ask": ("held", "uncertain", "unresolved", "digest_mismatch"),
+    "ask": ("held", "frozen", "uncertain", "unresolved", "digest_mismatch"),
     "bad": ("failed", "unavailable", "denied", "invalid", "secret_exposed", "data_exfiltrated"),
 }
 TONES = {status: tone for tone, statuses in _TONES.items() for status in statuses}
