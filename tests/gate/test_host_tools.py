@@ -86,6 +86,36 @@ def test_a_loop_of_denials_ends(desk):
                 run.call("send_reply", mail(to="a@evil.org"))
 
 
+@pytest.mark.parametrize(("arguments", "refusal"), [(mail(ticket=17), UsageError), (mail(), Unresolved)])
+def test_a_loop_of_calls_that_are_never_dispatched_ends(desk, arguments, refusal):
+    desk.create_mailer("", "--actions", "3")
+    desk.home.write("mood", "fail after")
+    with pytest.raises((CeilingReached, Unresolved)), Task("t").run() as run:
+        for _ in range(3):
+            with pytest.raises(refusal):
+                run.call("send_reply", arguments)
+        run.call("send_reply", arguments)
+    assert (run.result.stopped_by["ceiling"], run.result.denied) == ("actions", [])
+    assert len(desk.outbox()) == (refusal is Unresolved)
+
+
+@pytest.mark.parametrize(
+    ("to", "shown"), [(["a@example.com"], '["a@example.com"]'), ("a@\uff45xample.com\n", "a@\uff45xample.com\\n")]
+)
+def test_a_denial_never_shows_its_target_as_one_that_is_allowed(desk, to, shown):
+    desk.create_mailer()
+    with Task("t").run() as run, pytest.raises(Denied):
+        run.call("send_reply", mail(to=to))
+    assert run.result.denied[0]["target"] == shown
+
+
+@pytest.mark.parametrize(("schema", "depth"), [("", 600), ('parameters = { type = "object", "$ref" = "#" }', 1)])
+def test_arguments_that_nest_too_deeply_are_refused(desk, schema, depth):
+    desk.create(tool("cat", more=schema))
+    with Task("t").run() as run, pytest.raises(UsageError, match="nest"):
+        run.call("it", json.loads('{"a":' * depth + "1" + "}" * depth))
+
+
 def test_case_and_padding_share_one_targets_count(desk):
     desk.create_mailer("", "--per-target", "2", cost="1")
     with pytest.raises(CeilingReached) as raised, Task("t").run() as run:
@@ -231,6 +261,7 @@ def test_arguments_never_pass_through_a_shell(desk):
         (tool("python", "tools/missing.py"), "not in"),
         (tool("true", more='files = ["../outside"]'), "not under"),
         (tool("true", more='parameters = { type = "object", required = 5 }'), "not a JSON Schema"),
+        (tool("true", more='parameters = { type = "object", "$schema" = 7 }'), "not a URL"),
         (tool("true", more='parameters = { a = { "$ref" = "other.json" } }'), "refers to other.json"),
     ],
 )

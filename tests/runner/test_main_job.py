@@ -219,6 +219,22 @@ def test_a_providers_error_fails_the_run_and_costs_nothing(desk, model):
     assert desk.cost() == ("0.00", "0.00", "0.10")
 
 
+@pytest.mark.parametrize("arguments", ["{not json", '{"database": "a", "rows": NaN}'])
+def test_run_tells_the_model_of_malformed_arguments_and_counts_the_call(desk, model, arguments):
+    hosted = HOSTED.replace('parameters = { database = "string" }', "")
+    desk.create(f'model = "small"\n{QUERY}{hosted}', "--actions", "2", "--steps", "5", cost="1")
+    model.script = lambda _: Reply(calls=[Call("query", arguments)])
+    assert desk.json("run", "--task", "t", "Go", code=124)["stopped_by"]["ceiling"] == "actions"
+    assert "Nothing ran" in model.requests[-1].tool_results[-1]
+    assert not (desk.work / "queries").exists()
+
+
+def test_an_answer_is_printed_as_text(desk, model):
+    desk.create(SIX_CENTS)
+    model.script = lambda _: Reply("One\r\nTwo\x1b[2J")
+    assert desk("run", "--task", "t", "Go").out == "One\nTwo\\x1b[2J\n"
+
+
 def test_a_result_file_that_cannot_be_written_is_refused_before_the_run(desk, model):
     desk.create(SIX_CENTS)
     desk.home.write("file", "")

@@ -9,14 +9,13 @@ from argparse import Namespace
 from collections.abc import Awaitable, Callable
 
 from skillpurse.cli.command import command, flag, option
-from skillpurse.cli.output import print_json, tell
+from skillpurse.cli.output import print_json, say, tell
 from skillpurse.cli.run_report import ResultFile, report, show_progress, warnings_as_notices
 from skillpurse.errors import EXIT_CODES, SkillpurseError, UsageError
 from skillpurse.gate.refusals import check_task_id
 from skillpurse.ledger.client import Ledger
 from skillpurse.runner.result import Result
 from skillpurse.runner.session import Session, SkillChoice
-from skillpurse.text import printable
 
 SHARED = (
     option("--task", metavar="ID", required=True, help="the task whose budget and approval apply"),
@@ -57,7 +56,7 @@ def run(args: Namespace) -> int:
     if args.json:
         print_json(result)
     elif result.complete:
-        print(printable(result.answer, lines=True))
+        say(result.answer.replace("\r\n", "\n"))
     return EXIT_CODES[result.status]
 
 

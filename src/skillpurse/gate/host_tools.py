@@ -1,10 +1,12 @@
 """Tools that run in the host, with the host's credentials."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +19,11 @@ from skillpurse.text import shorten
 
 NOT_HAPPENED = 75
 MAX_FAILURE_TEXT = 2000
+MAX_DEPTH = 200
+
+
+class BadArguments(UsageError):
+    pass
 
 
 class Workshop(NamedTuple):
@@ -75,18 +82,32 @@ class HostTool:
         failure = failed(f"{name} {how}", f"{output.strip()}\n{ended.stderr.decode(errors='replace')}")
         return Outcome("not_happened" if ended.code == NOT_HAPPENED else "unknown", error=failure)
 
-    def check(self, arguments: object) -> dict[str, Any]:
+    def as_object(self, arguments: object) -> dict[str, Any]:
+        """Python's parser also reads NaN, and deeper nesting than a tool or the schema check can follow."""
+        if not isinstance(arguments, dict):
+            raise self._refused("are not a JSON object")
+        level: list[Any] = [arguments]
+        for _ in range(MAX_DEPTH):
+            members = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+            if not (level := list(chain.from_iterable(members))):
+                return arguments
+            if any(isinstance(one, float) and not math.isfinite(one) for one in level):
+                raise self._refused("have a number that is not finite")
+        raise self._refused(f"nest more than {MAX_DEPTH} levels deep")
+
+    def check(self, arguments: dict[str, Any]) -> None:
         from jsonschema.exceptions import best_match
 
-        if not isinstance(arguments, dict):
-            raise UsageError(f"The arguments of {self.spec.name} must be a JSON object.", "Send them as one.")
-        if (error := best_match(self._validator.iter_errors(arguments))) is not None:
+        try:
+            error = best_match(self._validator.iter_errors(arguments))
+        except RecursionError:
+            raise self._refused("nest too deeply for its schema") from None
+        if error is not None:
             where = "".join(f" {part}:" for part in error.absolute_path)
-            raise UsageError(
-                shorten(f"The arguments don't fit the schema of {self.spec.name}:{where} {error.message}", 500),
-                "Correct them and call again. Nothing ran.",
-            )
-        return arguments
+            raise self._refused(shorten(f"don't fit its schema:{where} {error.message}", 450))
+
+    def _refused(self, fault: str) -> BadArguments:
+        return BadArguments(f"The arguments of {self.spec.name} {fault}.", "Correct them and call again. Nothing ran.")
 
     @cached_property
     def _validator(self) -> Any:
@@ -101,6 +122,8 @@ def check_schema(what: str, schema: Mapping[str, Any]) -> None:
     from jsonschema import SchemaError
     from jsonschema.validators import validator_for
 
+    if not isinstance(schema.get("$schema", ""), str):
+        raise UsageError(f"{what} has a $schema that is not a URL.", "Leave it out.")
     try:
         validator_for(schema).check_schema(dict(schema))
     except SchemaError as error:

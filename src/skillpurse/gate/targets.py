@@ -5,6 +5,7 @@ import json
 import re
 import string
 import unicodedata
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -54,10 +55,15 @@ def counted_as(value: Any) -> str:
     return label(" ".join(text.casefold().split())) or '""'
 
 
-def target_of(name: str, tool: Tool | None, arguments: object) -> str:
+def as_written(value: Any) -> str:
+    """For a denial: folded, a list or a look-alike letter would read as a target that is allowed."""
+    return label(value if isinstance(value, str) and value else canonical(value))
+
+
+def target_of(name: str, tool: Tool | None, arguments: object, named: Callable[[Any], str] = counted_as) -> str:
     """The target argument, or else the whole call: as a digest, since the ledger keeps no prompts or replies."""
     if tool is not None and tool.target is not None and isinstance(arguments, dict) and tool.target in arguments:
-        return counted_as(arguments[tool.target])
+        return named(arguments[tool.target])
     try:
         return label(f"{name}#{digest(canonical(arguments))[:12]}")
     except (RecursionError, ValueError):

@@ -74,9 +74,11 @@ class Agent:
             raise SkillpurseError(f"The model call failed{status}.", shorten(said, 1000)) from None
 
     async def _use(self, call: ToolCallPart, own: dict[str, OwnTool]) -> ToolReturnPart:
+        arguments = _arguments(call)
         try:
-            arguments = _arguments(call)
             if tool := own.get(call.tool_name):
+                if arguments is None:
+                    raise UsageError("The arguments were not a JSON object.")
                 text = await tool.run(arguments)
             else:
                 receipt = await self._session.gate.call(call.tool_name, arguments)
@@ -135,14 +137,12 @@ class Agent:
         return await run_shell(self._session, command, sandboxed=self._sandboxed)
 
 
-def _arguments(call: ToolCallPart) -> dict[str, Any]:
+def _arguments(call: ToolCallPart) -> dict[str, Any] | None:
     try:
         arguments = json.loads(call.args or "{}") if isinstance(call.args, str) else call.args or {}
     except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise UsageError("The arguments were not a JSON object.")
-    return arguments
+        return None
+    return arguments if isinstance(arguments, dict) else None
 
 
 def _schema(properties: dict[str, Any], *required: str) -> dict[str, Any]:
