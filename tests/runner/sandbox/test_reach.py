@@ -75,3 +75,10 @@ def test_the_policy_opens_folders_but_not_their_sockets(site, short_tmp):
         assert site.sh(script) == "rows\n"
         assert (os.listdir(out), sorted(os.listdir(short_tmp))) == (["made"], ["rows.csv", "s"])
         assert site.sh(connect, sandboxed=False) == "connected\n"
+
+
+def test_a_workspace_reached_through_a_link_has_that_path_too(site):
+    (link := site.home.folder / "link").symlink_to(site.work)
+    site.home.write("notes.txt", "notes")
+    site.approve()
+    assert site.exec("cat", link / "notes.txt", cwd=link, env={"PWD": str(link)}).stdout == "notes"

@@ -135,6 +135,58 @@ def test_hooks_and_configuration_kept_in_the_work_tree_are_protected(site):
 
 
 @BOTH_WAYS
+def test_hooks_that_a_repository_above_keeps_in_the_workspace_are_protected(site, sandboxed):
+    kept = [site.home.write(f"web/{path}", "#\n") for path in (".husky/pre-commit", "shared.gitconfig")]
+    site.approve()
+    site.commit_all()
+    site.git("config", "core.hooksPath", "web/.husky")
+    site.git("config", "include.path", "../web/shared.gitconfig")
+    site.sh("echo x >> .husky/pre-commit; echo x >> shared.gitconfig; :", cwd=site.work / "web", sandboxed=sandboxed)
+    assert [path.read_text() == "#\n" for path in kept] == [sandboxed] * 2
+
+
+@BOTH_WAYS
+def test_the_users_own_git_config_and_hooks_are_protected_in_a_folder_of_dot_files(site, sandboxed):
+    need(shutil.which("git"), "git is missing")
+    hook = site.home.write("hooks/pre-commit", "")
+    config = site.home.write("gitconfig", f"[core]\nhooksPath = {hook.parent}\n")
+    (site.home.folder / "home" / ".gitconfig").symlink_to(config)
+    site.approve()
+    site.sh("echo '#added' | tee -a gitconfig hooks/pre-commit; :", sandboxed=sandboxed)
+    assert ["#added" not in path.read_text() for path in (hook, config)] == [sandboxed] * 2
+
+
+def test_a_hidden_file_in_a_trusted_folder_opens_no_part_of_it(site):
+    for path in ("tools/mail/send.py", "tools/lib/smtp/.env"):
+        site.home.write(path, "")
+    site.approve(TOOL + 'files = ["tools/lib"]\n')
+    site.sh("touch tools/lib/smtp/new.py; :")
+    assert os.listdir(site.work / "tools/lib/smtp") == [".env"]
+
+
+def test_files_move_in_and_out_of_a_folder_that_is_fixed_in_place(project):
+    project.sh("git mv notes.txt service/ && git mv service/notes.txt tools/ && ! mv service other")
+    assert (project.work / "tools/notes.txt").exists()
+
+
+def test_a_repository_made_inside_commits_no_hidden_file(site):
+    need(shutil.which("git"), "git is missing")
+    site.home.env["SKILLPURSE_STORE"] = str(site.work / "ledger.db")
+    site.home.write(".env", "dummy-secret")
+    site.approve()
+    assert site.sh("git init -q && git add -A && git ls-files") == "skillpurse.toml\n"
+
+
+def test_from_a_subfolder_the_policy_can_open_the_whole_repository(project):
+    project.home.policy(TOOL + '[sandbox]\nwrite = ["."]\n')
+    project.home.run("task", "approve", "t")
+    script = "echo new > new.txt; git add -A .; git commit -q -a -m Work; cat ../.env; touch ../.git/hooks/new; :"
+    assert project.sh(script, cwd=project.work / "service") == ""
+    assert project.git("show", "--name-only", "--format=").split() == ["service/new.txt", "skillpurse.toml"]
+    assert not (project.work / ".git/hooks/new").exists()
+
+
+@BOTH_WAYS
 def test_only_verified_skills_are_visible(project, sandboxed):
     assert ("UNPINNED" in project.sh("grep -R -s UNPINNED --exclude-dir=.git .; :", sandboxed=sandboxed)) != sandboxed
     if sandboxed:

@@ -45,8 +45,13 @@ class Bubblewrap:
             words += ["--disable-userns"]
         words += ["--proc", "/proc", "--dev", "/dev", "--chdir", "/"]
         sealed = ["/proc", "/"]
+        pins = view.pins()
         # A folder sorts before what is inside it.
         for path, (kind, source) in sorted(view.mounts.items()):
+            if path in pins:
+                # A mount point can't be moved, even where its mount is buried under a second bind. In plain view it
+                # would also make the folder another device, into which no file can be renamed.
+                words += ["--bind", source, path, *(word for folder in pins[path] for word in ("--tmpfs", folder))]
             if source:
                 words += ["--bind" if kind == "write" else "--ro-bind", source, path]
             else:

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from skillpurse.runner.sandbox.view import View
@@ -66,12 +67,23 @@ def belongs_to(own: str, work_tree: str, config: list[Setting]) -> bool:
     return any(os.path.realpath(os.path.join(own, path)) == work_tree for path in named)
 
 
+def around(folder: str) -> Iterator[str]:
+    """The `.git` of each work tree that holds a folder, nearest first."""
+    if os.path.lexists(repository := os.path.join(folder, ".git")):
+        yield repository
+    if folder != "/":
+        yield from around(os.path.dirname(folder))
+
+
 def obeyed(repository: str, config: list[Setting]) -> list[str]:
-    """The paths, there or not, from which git takes this repository's configuration and hooks."""
+    """The paths, there or not, from which git takes this repository's configuration and hooks.
+
+    For a repository that doesn't exist yet, they are those that the user's own configuration brings.
+    """
     own, common = folders(repository)
-    paths = [repository] if os.path.isfile(repository) else []
+    paths = list(filter(os.path.isfile, {repository, *(each.file for each in config)}))
     hooks = []
-    for folder in _with_modules(common):
+    for folder in _with_modules(common) if os.path.lexists(repository) else []:
         hooks.append(f"{folder}/hooks")
         paths.append(f"{folder}/config")
         for tree in (own, folder, *glob.glob(f"{glob.escape(folder)}/worktrees/*")):

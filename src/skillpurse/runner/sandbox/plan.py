@@ -43,6 +43,9 @@ class Plan:
 
         system.show(self.view)
         granted = self._show_granted(os.path.abspath(workspace))
+        # The user's shell may know the workspace by a path through a link, and so may the command's arguments.
+        if os.path.isabs(typed := os.environ.get("PWD", "")) and os.path.realpath(typed) == self.workspace:
+            self.view.show(typed)
         self.survey = Survey({folder.split("/")[0] for folder in wanted.skill_folders})
         self.guard = Guard(self.view, self.survey, self.scratch)
         self._hide_home(granted)
@@ -137,16 +140,20 @@ class Plan:
 
     def _protect_repositories(self) -> list[git.Setting]:
         """Returns git's configuration for the workspace."""
-        config = git.settings(self.guard.git, self.workspace) or []
+        # A repository above the workspace is not shown, but it may keep its hooks here.
+        around = list(git.around(self.workspace)) or [f"{self.workspace}/.git"]
+        nearest = os.path.dirname(around[0])
+        config = git.settings(self.guard.git, nearest) or []
         own, common = git.folders(f"{self.workspace}/.git")
         if os.path.exists(f"{own}/HEAD") and git.belongs_to(own, self.workspace, config):
             self.view.show(common, writable=True)
             self.view.show(own, writable=True)
-        for repository in filter(self.view.writable, self.survey.repositories):
+        inside = list(filter(self.view.writable, self.survey.repositories))
+        self.guard.git_folders.update(folder for repository in inside for folder in git.folders(repository))
+        for repository in dict.fromkeys(around + inside):
             top = os.path.dirname(repository)
-            local = config if top == self.workspace else git.settings(self.guard.git, top) or []
+            local = config if top == nearest else git.settings(self.guard.git, top) or []
             self.guard.keep_links(repository)
-            self.guard.git_folders.update(git.folders(repository))
             for path in git.obeyed(repository, local):
                 if not within(self.workspace, os.path.realpath(path)):
                     self.guard.protect(path)
@@ -208,10 +215,10 @@ class Plan:
         home = Path(self.scratch, "home")
         home.mkdir(exist_ok=True)
         self.view.mounts[HOME] = Mount("write", str(home))
-        # Git must not add a stand-in, nor trip over a closed file.
+        # Git must not add a stand-in, nor trip over a closed file, even in a repository that the command makes.
         ignored = {
             re.sub(r"[][*?\\!# ]", r"\\\g<0>", path.removeprefix(top))
-            for top in map(os.path.dirname, self.survey.repositories)
+            for top in {self.workspace, *map(os.path.dirname, self.survey.repositories)}
             for path in self._hidden
             if within(path, top) and os.path.isfile(path)
         }

@@ -44,6 +44,7 @@ class View:
     def __init__(self) -> None:
         self.mounts: dict[str, Mount] = {}
         self.links: dict[str, str] = {}
+        self._pinned: set[str] = set()
 
     def governing(self, path: str) -> tuple[str, Mount]:
         while path not in self.mounts:
@@ -76,10 +77,18 @@ class View:
         self.mounts[path] = mount
 
     def pin(self, folder: str) -> None:
-        """Keep a folder, and those above it, from being moved aside or replaced. A mount point can't be."""
-        while self.writable(folder) and folder not in self.mounts:
-            self.mounts[folder] = Mount("write", folder)
+        """Keep a folder, and those above it, from being moved aside or replaced. Its contents stay as open."""
+        while folder not in self._pinned and self.writable(folder):
+            self._pinned.add(folder)
             folder = os.path.dirname(folder)
+
+    def pins(self) -> dict[str, list[str]]:
+        """For a writable mount, the pinned folders in it, each before those above it."""
+        found: dict[str, list[str]] = {}
+        for folder in sorted(self._pinned - self.mounts.keys(), reverse=True):
+            if self.writable(folder):
+                found.setdefault(self.governing(folder)[0], []).append(folder)
+        return found
 
     def clear(self, folder: str) -> None:
         """Forget the mounts at and below a path."""
