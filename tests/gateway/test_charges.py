@@ -1,5 +1,6 @@
 """What a call is charged, in every dialect."""
 
+import json
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -107,6 +108,49 @@ def test_usage_that_cannot_be_true_is_charged_the_hold(gated, raw):
     assert [call.cost == call.hold_cost for call in gate.calls()] == [True] * 8
 
 
+def chat_chunk(text="", index=0, reason=None, wrote=None):
+    usage = None if wrote is None else {"prompt_tokens": 10, "completion_tokens": wrote}
+    return {"choices": [{"index": index, "delta": {"content": text}, "finish_reason": reason}], "usage": usage}
+
+
+def gemini_chunk(index=0, reason=None, **counts):
+    candidate = {"index": index, "content": {"parts": [{"text": "Hi"}]}, "finishReason": reason}
+    return {"candidates": [candidate], "usageMetadata": {"promptTokenCount": 10, **counts}}
+
+
+START = {"type": "message_start", "message": {"usage": {"input_tokens": 10, "output_tokens": 1}}}
+TEXT = {"type": "content_block_delta", "index": 0, "delta": {"text": "Hi"}}
+RUNNING = {"type": "message_delta", "delta": {}, "usage": {"output_tokens": 2}}
+PARTIAL = {
+    "chat, counted before its text": ("chat", [chat_chunk(wrote=0), chat_chunk("Hi", reason="stop"), "[DONE]"]),
+    "chat, one choice of two": ("chat", [chat_chunk("Hi", 1), chat_chunk("Hi", 0, "stop", wrote=2)]),
+    "messages, a running count": ("messages", [START, TEXT, RUNNING]),
+    "messages, text after the count": ("messages", [START, RUNNING, TEXT, {"type": "message_stop"}]),
+    "gemini, the prompt only": ("gemini", [gemini_chunk(reason="STOP")]),
+    "gemini, one choice of two": ("gemini", [gemini_chunk(1), gemini_chunk(0, "STOP", candidatesTokenCount=2)]),
+}
+
+
+@pytest.mark.parametrize(("dialect", "sent"), PARTIAL.values(), ids=PARTIAL)
+def test_usage_that_leaves_out_some_output_is_charged_the_hold(gated, raw, dialect, sent):
+    raw.says("".join(f"data: {event if event == '[DONE]' else json.dumps(event)}\n\n" for event in sent).encode())
+    gate = gated(raw)
+    gate.call(dialect, stream=True, limit=100)
+    [call] = gate.calls()
+    assert call.cost == call.hold_cost
+
+
+@pytest.mark.parametrize(
+    "reply", [gemini_chunk(reason="STOP"), [gemini_chunk(candidatesTokenCount=2), {"error": {"code": 500}}]]
+)
+def test_so_is_such_a_plain_reply_from_gemini(gated, raw, reply):
+    raw.says(reply)
+    gate = gated(raw)
+    gate.call("gemini", limit=100)
+    [call] = gate.calls()
+    assert call.cost == call.hold_cost
+
+
 def test_the_tier_that_served_the_call_sets_its_price(gated, raw):
     gate = gated(raw, "")
     for tier in ("priority", "default", "flex"):
@@ -115,6 +159,7 @@ def test_the_tier_that_served_the_call_sets_its_price(gated, raw):
         gate.call("chat", model="gpt-5", limit=100, service_tier="priority")
     priority, default, flex = gate.calls()
     assert priority.hold_cost > priority.cost == 2 * default.cost == 4 * flex.cost > 0
+    assert priority.rates["output"] == 2 * default.rates["output"] == 4 * flex.rates["output"]
 
 
 def test_openais_twelve_hour_cache_is_held_and_billed_at_its_own_rate(gated, raw):

@@ -55,6 +55,31 @@ def test_a_growing_conversation_uses_nine_tenths_of_its_budget(gated, provider, 
     assert all(call.cost <= call.hold_cost for call in gate.calls())
 
 
+@pytest.mark.parametrize("habit", ["one turn that grows", "labels each call"])
+def test_so_does_a_conversation_that_is_sent_in_another_way(gated, provider, habit):
+    provider.counting = False
+    gate = gated(provider, FLAT)
+    for turn in range(1, 100):
+        fields = {"turns": ["And what then? " * 200] * turn, "metadata": {"turn": str(turn)}}
+        fields = fields if habit == "labels each call" else {"input": "".join(fields["turns"])}
+        if gate.call("responses", system="Follow the rules of the house. " * 1300, **fields).status_code != 200:
+            break
+    assert Decimal("0.90") < Decimal(gate.spent()) <= 1
+    assert all(call.cost <= call.hold_cost for call in gate.calls())
+
+
+def test_a_waiting_call_is_tightened_by_what_its_siblings_used(gated, provider, dialect):
+    provider.counting = False
+    provider.script = lambda _: Reply("Short.", input_tokens=10_000, output_tokens=10, delay=0.05)
+    gate = gated(provider, FLAT, cost="0.40")  # the bill is $0.36, and one call's bytes come to $0.12
+
+    def call(number):
+        return gate.call(dialect, f"Ticket {number}", system="Follow the rules of the house. " * 1300).status_code
+
+    with ThreadPoolExecutor(12) as pool:
+        assert set(pool.map(call, range(12))) == {200}
+
+
 def test_a_first_call_that_fits_only_by_the_providers_count_is_served(gated, provider, dialect):
     gate = gated(provider, FLAT, cost="0.06")
     assert gate.call(dialect, system="Follow the rules of the house. " * 1300).status_code == 200
@@ -214,6 +239,41 @@ def test_input_that_bytes_cannot_bound_is_held_at_its_worst_case(gated, raw, dia
     gate = gated(raw, cost="1000")
     gate.call(dialect, limit=10, **fields)
     assert gate.calls()[0].hold_tokens > 128_000
+
+
+@pytest.mark.parametrize(("dialect", "fields"), UNSEEN, ids=lambda value: str(value)[-50:])
+def test_no_count_lowers_the_worst_case_of_what_a_request_only_refers_to(gated, raw, dialect, fields):
+    raw.says({"input_tokens": 10, "totalTokens": 10})
+    assert gated(raw, cost="0.10").call(dialect, limit=10, **fields).status_code == 402
+
+
+def test_a_file_inside_the_request_is_held_at_the_providers_count(gated, raw):
+    raw.says({"input_tokens": 3000})
+    gate = gated(raw, cost="0.10")
+    gate.call("messages", limit=10, messages=user({"type": "document", "source": {"type": "base64", "data": "AAAA"}}))
+    assert 3000 < gate.calls()[0].hold_tokens < 3300
+
+
+@pytest.mark.parametrize("dialect", ["responses", "messages"])
+def test_a_field_that_the_count_route_does_not_take_is_held_by_its_bytes(gated, raw, dialect):
+    raw.says({"input_tokens": 10_000})
+    gate = gated(raw, FLAT, cost="0.10")
+    gate.call(dialect, "x" * 40_000, limit=10, output_format={"schema": "y" * 10_000})
+    assert 20_000 < gate.calls()[0].hold_tokens < 21_000
+
+
+def test_text_that_looks_like_a_cache_mark_is_held_too(gated, provider):
+    gate = gated(provider, FLAT)
+    rows = [{"n": 1, "cache_control": {"note": "x" * 60}}] * 100
+    gate.call("messages", limit=1, messages=user({"type": "tool_use", "id": "a", "name": "b", "input": {"rows": rows}}))
+    assert gate.calls()[0].hold_tokens > 6000
+
+
+def test_only_openais_search_models_pay_for_a_search_that_they_did_not_ask_for(gated, provider):
+    gate = gated(provider, '[prices."*"]\nrequest = "0.06"\n[prices."gpt-*"]\nrequest = "0.06"\n')
+    for model in ("ticket-search-v2", "gpt-4o-search-preview"):
+        gate.call("chat", model=model)
+    assert [call.cost for call in gate.calls()] == [6_000_000, 7_000_000]
 
 
 def test_provider_side_searches_are_capped_and_billed(gated, raw):

@@ -43,6 +43,13 @@ def test_any_bytes_split_anywhere_give_the_same_events_and_lose_nothing(chunks):
     assert b"".join(split(chunks)) == b"".join(chunks)
 
 
+def test_an_event_ends_at_any_two_line_endings():
+    for first, second in itertools.product([b"\n", b"\r\n", b"\r"], repeat=2):
+        if first + second != b"\r\n":
+            found = split([b"data: 1" + first + second + b"data: 2\n\n"])
+            assert [wire.event_data(event) for event in found] == [b"1", b"2"]
+
+
 def test_data_is_read_in_every_form_that_the_format_allows():
     for event in (
         b"data:[1,2]\n\n",

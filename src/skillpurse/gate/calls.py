@@ -34,6 +34,7 @@ class Spend(Struct):
     cost: int
     tokens: int
     usage: dict[str, int] = {}
+    rates: dict[str, int] = {}  # the call's true size and tier may have set others than the hold's
 
 
 class ToolCall(Struct):

@@ -6,7 +6,7 @@ import random
 import socket
 import threading
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -176,7 +176,9 @@ class LiveRun:
             if self._calls:
                 self.renew_at = now + (BEAT_S if self.stops or self.implicit else wait_s)
 
-    async def admit(self, command: Admit | Charge, wait_s: float, line: Line) -> tuple[Any, float]:
+    async def admit(
+        self, command: Admit | Charge, wait_s: float, line: Line, revise: Callable[[], Awaitable[Admit]] | None = None
+    ) -> tuple[Any, float]:
         """Ask until the answer is not "wait". Returns it, and when the question that it answers was asked.
 
         "tight", "in_flight" and "conflict" come back as values; other refusals stop the run and are raised.
@@ -196,6 +198,7 @@ class LiveRun:
                 return outcome, asked_at
             await line.sleep(pause_s * random.uniform(0.5, 1))
             pause_s = min(pause_s * 1.5, MAX_POLL_S)
+            command = await revise() if revise else command
 
     async def _ask(self, command: Admit | Charge, line: Line) -> Any:
         try:

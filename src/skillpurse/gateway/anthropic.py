@@ -9,12 +9,14 @@ from skillpurse.gateway.dialect import (
     HOSTED_CALLS,
     Ask,
     Attachment,
+    Count,
     Dialect,
     Flow,
     Pieces,
     Reading,
     Usage,
     check_spelling,
+    count_of,
     divide,
     model_of,
     setting_of,
@@ -29,7 +31,9 @@ from skillpurse.gateway.wire import Json, mapping, objects, text
 _UNBOUNDED = ("mcp_servers", "container", "fallbacks", "models")
 _UNREAD = frozenset({"messages", "stream", "max_tokens", "metadata", "temperature"})
 _GUARDED = _UNREAD | {"model", "tools", "thinking", "speed", *_UNBOUNDED}
-_COUNTED = ("model", "messages", "system", "tools", "tool_choice", "thinking", "output_config", "context_management")
+_COUNTED = frozenset(
+    {"model", "messages", "system", "tools", "tool_choice", "thinking", "output_config", "context_management"}
+)
 _VARIANTS = ("speed", "inference_geo")
 
 _FRAMING = 128
@@ -112,22 +116,22 @@ def limit_output(request: Json, limit: int, host: str) -> None:
 def attachments(turn: Any, model: str) -> Iterator[Attachment]:
     for block in objects(mapping(turn).get("content")):
         source = mapping(block.get("source"))
+        size = len(text(source.get("data")))
         if block.get("type") == "image":
-            yield Attachment(_IMAGE_TOKENS, len(text(source.get("data"))), unit="input_image")
+            yield Attachment(_IMAGE_TOKENS, size, unit="input_image")
         elif source.get("type") == "content":
             yield from attachments(source, model)
         elif block.get("file_id") or source.get("type", "text") != "text":
-            yield Attachment()
+            yield Attachment(size=size)
         elif mapping(block.get("citations")).get("enabled"):
             # The provider cuts a cited text into sentences, and numbers each.
-            yield Attachment(_TOOL_FRAMING + len(wire.encode(block)) * 4)
+            size = len(wire.encode(block))
+            yield Attachment(_TOOL_FRAMING + size * 5, size)
         yield from attachments(block, model)
 
 
-def count(request: Json, asked: Ask, path: str) -> tuple[str, Json, str] | None:
-    if asked.attachments:
-        return None
-    return f"{path}/count_tokens", {field: request[field] for field in _COUNTED if field in request}, "input_tokens"
+def count(request: Json, asked: Ask, path: str) -> Count:
+    return count_of(f"{path}/count_tokens", request, asked, _COUNTED)
 
 
 def read_reply(reading: Reading, reply: Any) -> None:
@@ -146,7 +150,7 @@ def read_event(reading: Reading, event: Json) -> Flow:
         case "content_block_start":
             return Flow.WAIT if _read_block(reading, index, mapping(event.get("content_block"))) else Flow.PASS
         case "content_block_delta":
-            reading.output = True
+            reading.output, reading.counted = True, False
             if index in reading.calls and (piece := text(mapping(event.get("delta")).get("partial_json"))):
                 name, pieces = reading.calls[index]
                 pieces = pieces if isinstance(pieces, Pieces) else Pieces()
@@ -155,8 +159,11 @@ def read_event(reading: Reading, event: Json) -> Flow:
         case "message_delta":
             counts = mapping(event.get("usage"))
             _read_counts(reading, counts)
-            reading.cut = mapping(event.get("delta")).get("stop_reason") == "max_tokens"
-            reading.counted, reading.finished = counts.get("output_tokens") is not None, True
+            # A stream may have several of these. Those before the one with the reason hold a running count.
+            reason = mapping(event.get("delta")).get("stop_reason")
+            reading.cut |= reason == "max_tokens"
+            reading.finished |= bool(reason)
+            reading.counted |= counts.get("output_tokens") is not None
         case "message_stop":
             reading.finished = reading.ended = True
             return Flow.WAIT
@@ -174,7 +181,7 @@ def _read_message(reading: Reading, message: Json) -> None:
 
 
 def _read_block(reading: Reading, index: str, block: Json) -> bool:
-    reading.output = True
+    reading.output, reading.counted = True, False
     if block.get("type") != "tool_use":
         return False
     reading.calls[index] = text(block.get("name")), mapping(block.get("input"))

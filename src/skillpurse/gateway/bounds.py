@@ -5,6 +5,7 @@ import unicodedata
 from array import array
 from collections import deque
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from skillpurse.gate.calls import ModelCall
@@ -17,6 +18,8 @@ LARGEST_WINDOW = 2**21
 # Below this many tokens in doubt, asking the provider to count gains too little.
 _WORTH_COUNTING = 4096
 _SLICE = 128
+# What closes a turn's JSON, after its text.
+_CLOSING_BYTES = 64
 _SETTINGS, _CALLS_A_SETTING, _STORED_ITEMS = 64, 16, 4096
 # Agents move these marks along the conversation at every turn. No model reads them.
 _CACHE_MARK = re.compile(rb',"cache_control":\{[^{}]{0,80}\}')
@@ -27,6 +30,9 @@ _THOUGHTS = re.compile(rb'"thinking"|"reasoning|"thought|<think>')
 class Counted(NamedTuple):
     turns: Sequence[int]  # their hashes
     tokens: int
+    # Some agents keep the conversation in one turn, and add to its end. This is the last turn without its closing.
+    stem_size: int
+    stem_hash: int
 
 
 class Memory:
@@ -54,15 +60,20 @@ class Bound:
     """The most that one request can cost."""
 
     def __init__(self, dialect: Dialect, ask: Ask, prices: ModelPrices, memory: Memory) -> None:
-        self._ask, self._prices, self._memory = ask, prices, memory
+        self._dialect, self._ask, self._prices, self._memory = dialect, ask, prices, memory
         self._units = set(ask.input_units)
         self._opaque = False
-        setting = self._encode([ask.model, ask.setting])
-        self._setting = hash((setting, dialect.ask))
+        # The worst case of what the request only refers to. That can change after a count, so no count lowers it.
+        self._elsewhere = 0
+        self._newest_used: Counted | None = None
+        setting = wire.encode([ask.model, ask.setting])
+        self._setting = hash((self._fingerprint(setting), dialect.ask))
         # A deferred tool's definition isn't counted until some turn calls for it.
         self._deferred = _size(setting) if b'"defer_loading":true' in setting else 0
-        self._turns = [self._encode(turn) for turn in ask.turns]
-        self._hashes = array("q", map(hash, self._turns))
+        self._turns = [wire.encode(turn) for turn in ask.turns]
+        self._hashes = array("q", map(self._fingerprint, self._turns))
+        stem = self._turns[-1][:-_CLOSING_BYTES] if self._turns else b""
+        self._stem = len(stem), hash(stem)
         self._weights = [
             _size(data) + sum(map(self._weigh, dialect.attachments(turn, ask.model)))
             for turn, data in zip(ask.turns, self._turns, strict=True)
@@ -70,41 +81,60 @@ class Bound:
         self._tokens = ask.framing + _size(setting) + sum(self._weights) + sum(map(self._weigh, ask.attachments))
         if self._opaque:
             self._tokens = max(self._tokens, prices.context or LARGEST_WINDOW)
+        self._doubt = self._tokens
 
-    def _encode(self, value: object) -> bytes:
-        data = wire.encode(value)
+    def _fingerprint(self, data: bytes) -> int:
         if b'"cache_control"' not in data:
-            return data
+            return hash(data)
         if b'"ttl":"1h"' in data:
             self._units.add("cache_write_1h")
-        return _CACHE_MARK.sub(b"", data)
+        return hash(_CACHE_MARK.sub(b"", data))
 
     def _weigh(self, attachment: Attachment) -> int:
         self._units.add(attachment.unit)
         tokens = self._memory.stored.get(attachment.stored) if attachment.stored else attachment.tokens
+        if not attachment.size:
+            self._elsewhere += (self._prices.context or LARGEST_WINDOW) if tokens is None else tokens
         if tokens is None:
             self._opaque = True
             return 0
         return tokens - attachment.size
 
-    def use_memory(self) -> bool:
-        """Tighten by an earlier call that began the same way. Says whether the provider's count could add much."""
-        doubt = self._tokens
+    def use_memory(self) -> None:
+        """Tighten by the earlier calls that began the same way, and that weren't there at the last look."""
+        counts = self._memory.counted.get(self._setting)
         # What a URL or a stored conversation holds may have changed since it was counted.
-        for earlier in () if self._opaque else self._memory.counted.get(self._setting, ()):
-            pairs = enumerate(zip(earlier.turns, self._hashes, strict=False))
-            shared = next((at for at, (old, new) in pairs if old != new), min(len(earlier.turns), len(self._hashes)))
-            unseen = sum(self._weights[shared:]) + self._deferred + self._ask.framing // 8
-            if shared < len(earlier.turns):
-                kept = zip(self._turns[:shared], self._weights, strict=False)
-                unseen += sum(weight for data, weight in kept if _THOUGHTS.search(data))
+        if self._opaque or not counts:
+            return
+        for earlier in takewhile(lambda count: count is not self._newest_used, reversed(counts)):
+            unseen = self._unseen(earlier)
             if earlier.tokens + unseen < self._tokens:
-                self._tokens, doubt = earlier.tokens + unseen, unseen
-        return doubt >= _WORTH_COUNTING
+                self._tokens, self._doubt = earlier.tokens + unseen, unseen
+        self._newest_used = counts[-1]
 
-    def use_count(self, tokens: int) -> None:
+    def _unseen(self, earlier: Counted) -> int:
+        """The most that this request has beyond what the provider counted in an earlier one."""
+        pairs = enumerate(zip(earlier.turns, self._hashes, strict=False))
+        shared = next((at for at, (old, new) in pairs if old != new), min(len(earlier.turns), len(self._hashes)))
+        unseen = sum(self._weights[shared:]) + self._deferred + self._ask.framing // 8
+        if shared < len(earlier.turns):
+            kept = zip(self._turns[:shared], self._weights, strict=False)
+            unseen += sum(weight for data, weight in kept if _THOUGHTS.search(data))
+        if shared == len(earlier.turns) - 1 < len(self._turns):
+            stem = self._turns[shared][: earlier.stem_size]
+            only_text = not any(self._dialect.attachments(self._ask.turns[shared], self._ask.model))
+            if hash(stem) == earlier.stem_hash and only_text and not _THOUGHTS.search(stem):
+                unseen -= len(stem)
+        return unseen
+
+    @property
+    def worth_counting(self) -> bool:
+        return self._doubt - self._elsewhere >= _WORTH_COUNTING
+
+    def use_count(self, tokens: int, left_out: wire.Json) -> None:
         """Providers call their count an estimate, so it gets a margin."""
-        self._tokens = min(self._tokens, tokens + tokens // 20 + 64)
+        uncounted = self._elsewhere + _size(wire.encode(left_out))
+        self._tokens = min(self._tokens, tokens + tokens // 20 + 64 + uncounted)
 
     def call(self) -> ModelCall:
         ask, window = self._ask, self._prices.context
@@ -142,7 +172,7 @@ class Bound:
         wrote = sum(count for unit, count in usage.items() if unit.startswith("output"))
         read = sum(count for unit, count in usage.items() if unit.startswith(("input", "cache")))
         if self._ask.choices and read:
-            self._memory.keep_count(self._setting, Counted(self._hashes, read))
+            self._memory.keep_count(self._setting, Counted(self._hashes, read, *self._stem))
             self._memory.keep_stored(reading.id, read + wrote)
             for name in reading.stored:
                 self._memory.keep_stored(name, wrote)

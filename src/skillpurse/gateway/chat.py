@@ -7,6 +7,7 @@ from skillpurse.gateway import openai, wire
 from skillpurse.gateway.dialect import (
     Ask,
     Attachment,
+    Count,
     Dialect,
     Flow,
     Pieces,
@@ -27,7 +28,7 @@ _OTHER_LIMITS = ("n_predict", "max_new_tokens", "max_output_tokens")
 _CHOICES = ("n", "best_of", "n_cmpl")
 # With these a router picks another model, or runs a tool of its own.
 _UNBOUNDED = ("models", "fallbacks", "plugins", "search_parameters")
-_UNREAD = frozenset({"messages", "stream", "stream_options", "seed", "temperature", *_LIMITS, *_OTHER_LIMITS})
+_UNREAD = openai.UNREAD | frozenset({"messages", "seed", *_LIMITS, *_OTHER_LIMITS})
 _GUARDED = _UNREAD | {"model", "tools", "service_tier", *_CHOICES, *_UNBOUNDED}
 _TEXT_PARTS = ("text", "refusal", "thinking", "reasoning")
 
@@ -60,7 +61,7 @@ def ask(request: Json, _: str) -> Ask:
     if request.get("prediction"):
         # A rejected prediction is billed as output, beside what the model wrote instead.
         asked.more_output = len(wire.encode(request["prediction"])) * asked.choices
-    if request.get("web_search_options") is not None or "-search-" in asked.model:
+    if request.get("web_search_options") is not None or openai.always_searches(asked.model):
         asked.attachments, asked.fees = [Attachment(openai.SEARCH_TOKENS)], {"web_search": 1}
     return asked
 
@@ -113,14 +114,14 @@ def attachments(turn: Any, model: str) -> Iterator[Attachment]:
             yield Attachment()
 
 
-def count(request: Json, asked: Ask, path: str) -> tuple[str, Json, str] | None:
+def count(request: Json, asked: Ask, path: str) -> Count | None:
     """Chat has no count route, but Responses' route counts its text with the same tokenizer."""
-    if asked.attachments or any(any(attachments(turn, asked.model)) for turn in asked.turns):
+    if any(any(attachments(turn, asked.model)) for turn in asked.turns):
         return None
     prompt = wire.encode([asked.setting, asked.turns]).decode()
     # The plain words stand for the framing, at a token each.
     body = {"model": asked.model, "input": prompt + " and" * asked.framing}
-    return "/responses/input_tokens", body, "input_tokens"
+    return Count("/responses/input_tokens", body, "input_tokens")
 
 
 def read_reply(reading: Reading, reply: Any) -> None:
@@ -140,13 +141,13 @@ def read_event(reading: Reading, event: Json) -> Flow:
     choices = objects(event.get("choices"))
     for choice in choices:
         delta = mapping(choice.get("delta") or choice.get("message"))
-        reading.output = reading.output or any(value for key, value in delta.items() if key != "role")
+        if any(value for key, value in delta.items() if key != "role"):
+            reading.output, reading.counted = True, False
         for call in _calls(delta):
             _read_piece(reading, str(choice.get("index")), call)
             flow = Flow.WAIT
-        if reason := choice.get("finish_reason"):
-            reading.finished = True
-            reading.cut |= reason == "length"
+        reading.note_choice(choice.get("index"), finished=bool(choice.get("finish_reason")))
+        reading.cut |= choice.get("finish_reason") == "length"
     _read_totals(reading, event)
     if reading.hide_usage and "usage" in event and flow is Flow.PASS:
         return Flow.DROP if event.pop("usage") and not choices and not reading.error else Flow.EDITED
@@ -183,7 +184,7 @@ def _read_totals(reading: Reading, reply: Json) -> None:
         reading.error = True
     if counts := mapping(reply.get("usage")):
         # Some servers report a running count in every chunk.
-        reading.counts, reading.counted = counts, reading.finished or not reply.get("choices")
+        reading.counts, reading.counted = counts, True
     if reply.get("service_tier"):
         reading.variant = variant_of(reply, "service_tier")
 

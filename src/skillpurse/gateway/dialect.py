@@ -21,7 +21,7 @@ class Attachment(NamedTuple):
     """Input whose tokens its bytes don't bound."""
 
     tokens: int | None = None  # its worst case; None for the model's whole window
-    size: int = 0  # the bytes of the request that it stands for
+    size: int = 0  # the bytes of the request that hold it; none if the request only refers to it
     stored: str = ""  # the id of something that the provider keeps, which it may have counted for us before
     unit: str = "input"
 
@@ -47,6 +47,15 @@ class Ask(Struct):
     fees: Usage = {}  # the most searches that it may make
 
 
+class Count(NamedTuple):
+    """How to ask the provider to count a request."""
+
+    path: str
+    body: Json
+    field: str  # of the answer
+    left_out: Json = {}  # what the count route doesn't take, and the model may read all the same
+
+
 class Pieces(list[str]):
     """A tool call's arguments, as a stream brings them."""
 
@@ -56,11 +65,12 @@ class Reading(Struct):
 
     hide_usage: bool = False  # the client didn't ask for the usage that the gateway did
     counts: Json = {}  # the usage, in the provider's own fields
-    counted: bool = False  # and no more will be added to it
+    counted: bool = False  # and it covers all the output so far
     fees: Usage = {}
     variant: tuple[str, ...] | None = None
     calls: dict[object, tuple[str, Any]] = {}  # each tool call's name and arguments
     latest: dict[object, tuple[str, int]] = {}  # the call that a piece at each place in a stream belongs to
+    choices: dict[str, bool] = {}  # whether each has finished
     stored: list[str] = []  # ids by which a later request may refer to parts of the output
     id: str = ""
     output: bool = False
@@ -68,6 +78,11 @@ class Reading(Struct):
     error: bool = False
     finished: bool = False  # the model has said all
     ended: bool = False  # and the stream's last event has come
+
+    def note_choice(self, index: object, *, finished: bool) -> None:
+        key = str(index or 0)
+        self.choices[key] = finished or self.choices.get(key, False)
+        self.finished = self.choices[key] and all(self.choices.values())
 
 
 class Flow(Enum):
@@ -92,8 +107,7 @@ class Dialect(NamedTuple):
     usage: Callable[[Json], Usage]
     error_body: Callable[[Refusal], Json]
     error_event: Callable[[Refusal], bytes]
-    # The path and body that ask the provider to count a request, and the field of its answer.
-    count_request: Callable[[Json, Ask, str], tuple[str, Json, str] | None]
+    count_request: Callable[[Json, Ask, str], Count | None]
     # Sent while tool calls wait, so that the client doesn't think the stream dead.
     keepalive: bytes = b": waiting\n\n"
     ends_with_done: bool = False
@@ -111,6 +125,12 @@ def model_of(request: Json) -> str:
 def setting_of(request: Json, others: frozenset[str]) -> Json:
     """The request without its turns and the fields that the model doesn't read."""
     return {key: value for key, value in request.items() if key not in others}
+
+
+def count_of(path: str, request: Json, asked: Ask, fields: frozenset[str]) -> Count:
+    """For a count route that takes these fields of the request, and rejects any other."""
+    body = {field: value for field, value in request.items() if field in fields}
+    return Count(path, body, "input_tokens", setting_of(asked.setting, fields))
 
 
 def check_spelling(request: Json, fields: frozenset[str]) -> None:

@@ -9,6 +9,7 @@ from skillpurse.gateway import wire
 from skillpurse.gateway.dialect import (
     Ask,
     Attachment,
+    Count,
     Dialect,
     Flow,
     Reading,
@@ -112,40 +113,43 @@ def attachments(turn: Any, model: str) -> Iterator[Attachment]:
     for part in objects(mapping(turn.get("content", turn)).get("parts")):
         if media := mapping(_get(part, "inlineData") or _get(part, "fileData")):
             kind = text(_get(media, "mimeType")).partition("/")[0]
-            if kind == "image" and "data" in media:
-                yield Attachment(_IMAGE_TOKENS, len(text(media["data"])), unit="input_image")
+            size = len(text(media.get("data")))
+            if kind == "image" and size:
+                yield Attachment(_IMAGE_TOKENS, size, unit="input_image")
             elif kind != "text" or "data" not in media:
-                yield from (Attachment(unit="input_audio"), Attachment(0, unit="input_video"))
+                yield from (Attachment(size=size, unit="input_audio"), Attachment(0, unit="input_video"))
         yield from attachments(_get(part, "functionResponse"), model)
 
 
-def count(request: Json, asked: Ask, path: str) -> tuple[str, Json, str]:
+def count(request: Json, asked: Ask, path: str) -> Count:
     body = {"generateContentRequest": request | {"model": f"models/{asked.model}"}}
-    return f"{path.rpartition(':')[0]}:countTokens", body, "totalTokens"
+    return Count(f"{path.rpartition(':')[0]}:countTokens", body, "totalTokens")
 
 
 def read_reply(reading: Reading, reply: Any) -> None:
     """A stream that didn't ask for events is a list of them."""
     for event in objects(reply):
-        read_event(reading, event)
-    reading.counted = reading.finished = True
+        # A plain reply is whole, whether or not it says so.
+        read_event(reading, event, plain=event is reply)
+    reading.finished |= isinstance(reply, dict)
 
 
-def read_event(reading: Reading, event: Json) -> Flow:
+def read_event(reading: Reading, event: Json, *, plain: bool = False) -> Flow:
     before = len(reading.calls)
     for candidate in objects(event.get("candidates")):
         for part in objects(mapping(candidate.get("content")).get("parts")):
             reading.output = True
             if call := mapping(part.get("functionCall") or part.get("function_call")):
                 reading.calls[len(reading.calls)] = text(call.get("name")), mapping(call.get("args"))
-        if reason := candidate.get("finishReason"):
-            reading.finished = True
-            reading.cut |= reason == "MAX_TOKENS"
+        reading.note_choice(candidate.get("index"), finished=bool(candidate.get("finishReason")))
+        reading.cut |= candidate.get("finishReason") == "MAX_TOKENS"
     reading.finished |= bool(mapping(event.get("promptFeedback")).get("blockReason"))
     reading.error |= bool(event.get("error"))
     if counts := mapping(event.get("usageMetadata")):
-        # Every event has a running count, so only one from the end is the whole.
-        reading.counts, reading.counted, reading.variant = counts, reading.finished, _tier(counts) or None
+        reading.counts, reading.variant = counts, _tier(counts) or None
+        # Every event has a running count, so only one from the end is the whole. The first may count only the prompt.
+        has_output = counts.keys() & {"candidatesTokenCount", "totalTokenCount"} or not reading.output
+        reading.counted = (plain or reading.finished) and bool(has_output)
     return Flow.WAIT if len(reading.calls) > before else Flow.PASS
 
 

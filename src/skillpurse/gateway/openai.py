@@ -11,6 +11,10 @@ FRAMING = 128
 TOOL_FRAMING = 512
 # Web search works within a context of this size, whatever the model's own.
 SEARCH_TOKENS = 128_000
+# No model reads these, and some agents change them at every call.
+UNREAD = frozenset(
+    {"stream", "stream_options", "temperature", "top_p", "metadata", "user", "safety_identifier", "prompt_cache_key"}
+)
 _HOSTS = ("api.openai.com", ".openai.azure.com", ".cognitiveservices.azure.com")
 _MODELS = re.compile(r"(openai/|ft:)?(gpt-(?!oss)|o\d|chatgpt|codex)")
 
@@ -19,7 +23,15 @@ def image(url: object, detail: object, model: str) -> Attachment:
     """gpt-4o-mini counts 2,833 tokens and 5,667 for each of eight tiles. Others count patches, times at most 2.46."""
     patches = 1536 if detail == "low" else 2500 if detail == "high" else 10_000
     tokens = 48_169 if "4o-mini" in model else patches * 5 // 2
-    return Attachment(tokens, len(text(url)), unit="input_image")
+    return Attachment(tokens, inline_size(url), unit="input_image")
+
+
+def inline_size(url: object) -> int:
+    return len(text(url)) if text(url).startswith("data:") else 0
+
+
+def always_searches(model: str) -> bool:
+    return "-search-" in model and _MODELS.match(model) is not None
 
 
 def is_openais(model: str, host: str) -> bool:

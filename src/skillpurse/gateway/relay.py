@@ -12,7 +12,7 @@ from skillpurse.gateway import wire
 from skillpurse.gateway.bounds import Bound
 from skillpurse.gateway.caller import Caller
 from skillpurse.gateway.client import Client
-from skillpurse.gateway.dialect import Flow, Pieces, Reading, tally
+from skillpurse.gateway.dialect import Count, Flow, Pieces, Reading, tally
 from skillpurse.gateway.refusals import Refusal, invalid, provider_failed
 from skillpurse.gateway.routes import Route
 from skillpurse.gateway.upstreams import Headers, Upstream
@@ -36,6 +36,7 @@ class Relay:
         self._deadline: asyncio.Timeout | None = None
         self._abandoned = False
         self._sent = False
+        self._may_count = True
         self._status = 200
         self._headers: Headers = []
         self._unsent: list[bytes] = []
@@ -95,17 +96,22 @@ class Relay:
         return hold
 
     async def _tighten(self) -> ModelCall:
-        if self._bound.use_memory() and (tokens := await self._count()):
-            self._bound.use_count(tokens)
-        return self._bound.call()
+        """The gate asks again while the call waits, since a sibling's usage may show that it fits."""
+        bound = self._bound
+        bound.use_memory()
+        if self._may_count and bound.worth_counting:
+            self._may_count = False
+            count = self._dialect.count_request(self._request, self._ask, self._route.path)
+            if count and (tokens := await self._count(count)):
+                bound.use_count(tokens, count.left_out)
+            bound.use_memory()
+        return bound.call()
 
-    async def _count(self) -> int:
+    async def _count(self, count: Count) -> int:
         """The provider's own count of the request, or zero if it gives none."""
-        upstream = self._upstream
-        question = self._dialect.count_request(self._request, self._ask, self._route.path)
-        if question is None or question[0] in upstream.cannot_count:
+        upstream, (path, body, field, _) = self._upstream, count
+        if path in upstream.cannot_count:
             return 0
-        path, body, field = question
         with suppress(Refusal, TimeoutError, ValueError):
             async with asyncio.timeout(_COUNT_SECONDS):
                 headers = upstream.request_headers(self._client.headers, self._client.token)
@@ -203,8 +209,7 @@ class Relay:
         if data.startswith(b"[DONE]"):
             reading.ended = True
             # Only Chat ends this way. To the others it is no sign that the reply is whole.
-            if self._dialect.ends_with_done:
-                reading.finished, reading.counted = True, reading.counted or not reading.error
+            reading.finished |= self._dialect.ends_with_done and not reading.error
             return event, Flow.WAIT
         value = wire.parse_reply(data) if data else None
         if not isinstance(value, dict):
@@ -230,7 +235,7 @@ class Relay:
         """None unless the reply gave a whole count that could be true."""
         reading, ask = self._reading, self._ask
         try:
-            usage = self._dialect.usage(reading.counts) if reading.counted else {}
+            usage = self._dialect.usage(reading.counts) if reading.counted and reading.finished else {}
         except ValueError:
             return None
         if not (tokens := tokens_of(usage)):
@@ -240,7 +245,7 @@ class Relay:
         # Where the provider doesn't take turns, a search that was asked for is made, and no reply says so.
         usage |= reading.fees if ask.rereads else ask.fees
         rates = self._prices.tariff(ask.variant if reading.variant is None else reading.variant).rates(read)
-        return Spend(cost_of(usage, rates), tokens, usage)
+        return Spend(cost_of(usage, rates), tokens, usage, rates)
 
 
 async def read_request(client: Client) -> wire.Json:

@@ -8,10 +8,12 @@ from skillpurse.gateway.dialect import (
     HOSTED_CALLS,
     Ask,
     Attachment,
+    Count,
     Dialect,
     Flow,
     Reading,
     check_spelling,
+    count_of,
     model_of,
     setting_of,
     turns_of,
@@ -24,10 +26,11 @@ from skillpurse.gateway.wire import Json, mapping, objects, text
 # A server that turns Responses into Chat passes Chat's fields on.
 _OTHER_LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
 _UNBOUNDED = ("background", "prompt", "context_management", "models", "fallbacks", "plugins")
-_UNREAD = frozenset({"input", "stream", "stream_options", "max_output_tokens", "metadata", "client_metadata"})
+_UNREAD = openai.UNREAD | {"input", "max_output_tokens", "client_metadata"}
 _GUARDED = _UNREAD | {"model", "tools", "service_tier", "previous_response_id", "n", *_OTHER_LIMITS, *_UNBOUNDED}
-_COUNTED = ("model", "input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "text")
-_COUNTED_STATE = ("previous_response_id", "conversation", "truncation")
+_COUNTED = frozenset(
+    {"model", "input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "text"}
+)
 
 _DEFINED_TOOLS = ("function", "custom", "namespace")
 # The provider defines these, in words of its own, and the agent runs them.
@@ -120,12 +123,12 @@ def attachments(turn: Any, model: str) -> Iterator[Attachment]:
         if kind in ("input_image", "computer_screenshot"):
             yield openai.image(part.get("image_url"), part.get("detail"), model)
         elif kind.startswith("input_") and kind != "input_text":
-            yield Attachment(unit="input_audio" if kind == "input_audio" else "input")
+            size = len(text(part.get("file_data")))
+            yield Attachment(size=size, unit="input_audio" if kind == "input_audio" else "input")
 
 
-def count(request: Json, asked: Ask, path: str) -> tuple[str, Json, str]:
-    body = {field: request[field] for field in (*_COUNTED, *_COUNTED_STATE) if field in request}
-    return "/responses/input_tokens", body, "input_tokens"
+def count(request: Json, asked: Ask, path: str) -> Count:
+    return count_of("/responses/input_tokens", request, asked, _COUNTED)
 
 
 def read_reply(reading: Reading, reply: Any) -> None:

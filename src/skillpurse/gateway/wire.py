@@ -20,7 +20,7 @@ Json = dict[str, Any]
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _ESCAPE = re.compile(rb"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
-_EVENT_END = re.compile(rb"\n\r?\n|\r\r")
+_EVENT_END = re.compile(rb"\n\r?\n|\r\r|\n\r(?=[^\n])")
 
 
 def parse_request(data: bytes) -> Any:

@@ -29,6 +29,7 @@ class Settle(InRun, frozen=True, kw_only=True):
     cost: Amount = 0
     tokens: Amount = 0
     usage: dict[Label, Amount] = {}
+    rates: dict[Label, Amount] = {}  # default: those of the hold
     receipt: str | None = None
     failed: bool = False
 
@@ -45,6 +46,7 @@ class Settle(InRun, frozen=True, kw_only=True):
             return Done(changed=False)
         books.clock(rows, *owner, self.elapsed_ms)
         operation.reported, operation.failed, operation.usage = True, self.failed, self.usage
+        operation.rates = self.rates or operation.rates
         rows.put(operation)
         if self.report == "happened":
             if operation.state == "released":
