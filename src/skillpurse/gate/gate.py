@@ -12,17 +12,17 @@ from typing import Any
 from skillpurse.errors import CeilingReached, Denied, SkillpurseError, ToolFailed, Unresolved, UsageError
 from skillpurse.gate.calls import Hold, ModelCall, Receipt, Spend, ToolCall, ToolSpec
 from skillpurse.gate.effects import Find, Outcome, Performer, Request, stable_key
-from skillpurse.gate.host_tools import HostTool
+from skillpurse.gate.host_tools import BadArguments, HostTool
 from skillpurse.gate.live_run import LiveRun
 from skillpurse.gate.refusals import ceiling_reached
-from skillpurse.gate.targets import counted_as, label, target_of, why_denied
+from skillpurse.gate.targets import as_written, counted_as, label, target_of, why_denied
 from skillpurse.ledger.client import new_id
 from skillpurse.ledger.machine import Refused
 from skillpurse.ledger.rows import Operation, Stop, Used, task_scope
 from skillpurse.ledger.rules.admission import Action, Admit, Admitted, Charge, Stage, Stretch
 from skillpurse.ledger.rules.tasks import Inspect, Snapshot
 from skillpurse.money import MAX_AMOUNT
-from skillpurse.policy import Policy
+from skillpurse.policy import Policy, Tool
 from skillpurse.text import nearest
 
 COMFORTABLE_OUTPUT = 4096
@@ -60,10 +60,15 @@ class Gate:
         self.run.stop(error)
 
     async def admit(self, call: ModelCall, tighten: Callable[[], Awaitable[ModelCall]] | None = None) -> Hold:
-        command = self._admission(call, "loose" if tighten else "patient")
+        """``tighten`` gives a closer bound. It is asked if the call doesn't fit, and again after each wait."""
+        command = self._admission(new_id(), call, "loose" if tighten else "patient")
         answer, _ = await self.run.admit(command, self.policy.wait_seconds, self.run.line)
         if tighten is not None and isinstance(answer, Refused):
-            return await self.admit(await tighten())
+
+            async def tightened() -> Admit:
+                return self._admission(command.id, await tighten(), "patient")
+
+            answer, _ = await self.run.admit(await tightened(), self.policy.wait_seconds, self.run.line, tightened)
         assert isinstance(answer, Admitted)
         self.run.enter()
         limit = None if answer.units == call.limit else answer.units
@@ -86,6 +91,7 @@ class Gate:
             cost=min(charged.cost, MAX_AMOUNT),
             tokens=min(charged.tokens, MAX_AMOUNT),
             usage={name: min(count, MAX_AMOUNT) for name, count in charged.usage.items()},
+            rates=charged.rates,
             failed=failed,
         )
         self.used.cost += charged.cost
@@ -117,17 +123,18 @@ class Gate:
             meant = nearest(name, self._tools)
             fix = f"Did you mean {meant}?" if meant else "The task's approval lists the host's tools."
             raise UnknownTool(f"The host has no tool {label(name)}.", fix)
-        settings = tool.settings
-        # Before the schema, so that a list of recipients is recorded as the denial that it is.
-        aimed = isinstance(arguments, dict) and (settings.target in arguments or not settings.allow)
-        if why := why_denied(settings, arguments if aimed else tool.check(arguments)):
-            raise await self._deny(name, target_of(name, settings, arguments), why)
-        request = self._request(tool, checked := tool.check(arguments))
-        dispatch = partial(self._dispatch, tool, json.dumps(checked), request.key)
         try:
+            checked = await self._permitted(tool, arguments)
+            request = self._request(tool, checked)
+            dispatch = partial(self._dispatch, tool, json.dumps(checked), request.key)
             receipt = await self._performer.perform(request, dispatch, self._find(name))
         except _OutcomeUnknown as failure:
             return await self._ask_at_once(request, failure)
+        except (BadArguments, Unresolved) as refusal:
+            # Nothing was dispatched, but it is an action all the same, so that a loop of such calls ends.
+            target = None if isinstance(refusal, BadArguments) else request.target
+            await self._charge("denial", [Action(name, target)])
+            raise
         self.used.actions += receipt.replayed
         return receipt
 
@@ -145,7 +152,7 @@ class Gate:
     def reconcilable(self, snapshot: Snapshot) -> list[Operation]:
         return [one for one in snapshot.unresolved if one.kind == "effect" and self._find(one.name)]
 
-    def _admission(self, call: ModelCall, stage: Stage) -> Admit:
+    def _admission(self, operation: str, call: ModelCall, stage: Stage) -> Admit:
         stretch = None
         if call.choices:
             choices = min(call.choices, MAX_CHOICES)
@@ -158,7 +165,7 @@ class Gate:
         return Admit(
             task=self.task,
             run=self.run.id,
-            id=new_id(),
+            id=operation,
             kind="model",
             name=label(call.model),
             cost=min(call.input_cost, MAX_AMOUNT),
@@ -177,18 +184,29 @@ class Gate:
             error.fix = f"Raise max_output, then:  skillpurse task approve {self.task}"
         return error
 
+    async def _permitted(self, tool: HostTool, given: object) -> dict[str, Any]:
+        arguments, settings = tool.as_object(given), tool.settings
+        # A call with a target is judged before the schema, so that a list of recipients is recorded as a denial.
+        if settings.allow and settings.target not in arguments:
+            tool.check(arguments)
+        if why := why_denied(settings, arguments):
+            raise await self._deny(tool.spec.name, settings, arguments, why)
+        tool.check(arguments)
+        return arguments
+
     async def _admit_own(self, calls: Sequence[ToolCall]) -> None:
         actions = []
         for call in calls:
             settings = self.policy.tools.get(call.name)
-            target = target_of(call.name, settings, call.arguments)
             if why := why_denied(settings, call.arguments):
                 # The agent would run this itself, so the only way to prevent it is to withhold the reply.
-                raise self.run.stop(await self._deny(call.name, target, why))
+                raise self.run.stop(await self._deny(call.name, settings, call.arguments, why))
+            target = target_of(call.name, settings, call.arguments)
             actions.append(Action(label(call.name), target, settings.cost if settings else 0))
         await self._charge("own", actions)
 
-    async def _deny(self, name: str, target: str, why: str) -> Denied:
+    async def _deny(self, name: str, settings: Tool | None, arguments: object, why: str) -> Denied:
+        target = target_of(name, settings, arguments, as_written)
         await self._charge("denial", [Action(label(name), target)])
         if len(self.denied) < MAX_DENIALS_LISTED:
             self.denied.append({"tool": label(name), "target": target, "reason": why})
