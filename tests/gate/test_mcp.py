@@ -8,13 +8,26 @@ import pytest
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
-from skillpurse import CeilingReached, Denied, Held, Task, ToolFailed, Unavailable, Unresolved
+from skillpurse import CeilingReached, Denied, Held, Task, ToolFailed, Unavailable, Unresolved, UsageError
 from skillpurse.assure.provider import Call, Reply
 from tests.support import REPO, free_port, wait_until
 from tests.support.desk import mail
 
 SERVER = (REPO / "tests/support/crm_server.py").read_text()
 STDIO = f'[mcp.crm]\ncommand = [{json.dumps(sys.executable)}, "crm.py"]\n'
+# As early servers behave: it dies of a method that it doesn't know. Its pattern is JavaScript's.
+EARLY = r"""
+import json, sys
+schema = {"type": "object", "properties": {"name": {"type": "string", "pattern": r"^\p{L}+$"}}}
+results = {
+    "initialize": {"protocolVersion": "2024-11-05", "capabilities": {}, "serverInfo": {"name": "crm", "version": "1"}},
+    "tools/list": {"tools": [{"name": "greet", "inputSchema": schema}]},
+    "tools/call": {"content": [{"type": "text", "text": "Hello"}]},
+}
+for request in map(json.loads, sys.stdin):
+    if "id" in request:
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": results[request["method"]]}), flush=True)
+"""
 TOOLS = """
 [tools.crm_look_up]
 repeatable = true
@@ -135,6 +148,15 @@ def test_a_server_that_comes_back_changed_stops_the_run(desk):
             run.call("crm_add_note", {"account": "acme-1", "text": "crash"})
         run.call("crm_add_note", {"account": "acme-2", "text": "Paid"})
     assert (raised.value.held_by, len(notes(desk))) == ("digest_mismatch", 1)
+
+
+def test_an_early_server_with_a_javascript_pattern_is_usable(desk):
+    desk.home.write("crm.py", EARLY)
+    desk.create(STDIO)
+    with Task("t").run() as run:
+        assert run.call("crm_greet", {"name": "Zoë"}) == "Hello"
+        with pytest.raises(UsageError, match="not of type 'string'"):
+            run.call("crm_greet", {"name": 7})
 
 
 def test_a_server_that_cannot_start_says_why(desk):

@@ -115,7 +115,22 @@ class HostTool:
         from referencing import Registry
 
         # An empty registry, so that a $ref is never fetched.
-        return validator_for(self.spec.parameters)(self.spec.parameters, registry=Registry())
+        return validator_for(self.spec.parameters)(without_foreign_patterns(self.spec.parameters), registry=Registry())
+
+
+def without_foreign_patterns(schema: Any) -> Any:
+    """An MCP server may write a pattern in JavaScript's syntax. That one is left for the server to check."""
+    if isinstance(schema, list):
+        return [without_foreign_patterns(part) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    readable = {key: without_foreign_patterns(part) for key, part in schema.items()}
+    if isinstance(pattern := schema.get("pattern"), str):
+        try:
+            re.compile(pattern)
+        except re.error:
+            del readable["pattern"]
+    return readable
 
 
 def check_schema(what: str, schema: Mapping[str, Any]) -> None:

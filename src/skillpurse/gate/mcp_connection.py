@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 import httpx2
@@ -38,6 +38,7 @@ class McpConnection:
         self._living: asyncio.Task[None] | None = None
         self._client: Client | None = None
         self._complaints = ""
+        self._mode: Literal["auto", "legacy"] = "auto"
 
     @property
     def is_open(self) -> bool:
@@ -55,6 +56,10 @@ class McpConnection:
             return listed.result()
         failure = living.exception() if living.done() and not living.cancelled() else None
         await self.close()
+        if failure and self._command and self._mode == "auto":
+            # Servers on early SDKs die of a method that they don't know, and a new client opens with one.
+            self._mode = "legacy"
+            return await self.open()
         cause = describe(failure) if failure else f"no answer in {CONNECT_S} s"
         raise NotConnected(f"{cause}: {self._complaints}" if self._complaints else cause)
 
@@ -70,7 +75,7 @@ class McpConnection:
 
     async def _live(self, listed: "asyncio.Future[tuple[ToolSpec, ...]]") -> None:
         transport = self._over_http() if self._server.url else self._over_stdio()
-        async with Client(transport, cache=None, validate_tool_results=False) as client:
+        async with Client(transport, mode=self._mode, cache=None, validate_tool_results=False) as client:
             self._client = client
             listed.set_result(await _list_tools(client))
             await asyncio.Event().wait()

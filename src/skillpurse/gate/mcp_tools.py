@@ -11,7 +11,15 @@ from mcp import types
 from skillpurse.errors import Held, SkillpurseError, ToolFailed, Unavailable, UsageError
 from skillpurse.gate.calls import ToolSpec
 from skillpurse.gate.effects import Outcome
-from skillpurse.gate.host_tools import HostTool, Workshop, check_schema, failed, happened, without_secrets
+from skillpurse.gate.host_tools import (
+    HostTool,
+    Workshop,
+    check_schema,
+    failed,
+    happened,
+    without_foreign_patterns,
+    without_secrets,
+)
 from skillpurse.gate.mcp_connection import McpConnection, NotConnected, describe
 from skillpurse.gate.tool_files import ToolFiles, copy_verified
 from skillpurse.policy import McpServer, Policy, Tool
@@ -108,7 +116,7 @@ def _check_settings(policy: Policy, offered: Mapping[str, Iterable[ToolSpec]]) -
             name = spec.hosted_name(server)
             if name in hosted or policy.tools.get(name, Tool()).command:
                 raise UsageError(f"Two tools would both be named {name}.", f"Rename [mcp.{server}] or the other tool.")
-            check_schema(f"The schema of {name}", spec.parameters)
+            check_schema(f"The schema of {name}", without_foreign_patterns(spec.parameters))
             hosted[name] = spec
     for name, settings in policy.tools.items():
         if name in hosted:
