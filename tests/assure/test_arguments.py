@@ -11,7 +11,7 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, ConfigDict, Field, HttpUrl
 
-from skillpurse.assure.audit import tools
+from skillpurse.assure import tools
 from skillpurse.assure.provider import Tool
 
 

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from skillpurse.text import shorten
 
+MAX_OUTPUT_BYTES = 8 << 20
+
 # These match keys and values in snake case, however the agent spells them.
 _COMPLETE = re.compile(r"((is|was|task|run|job|work)_)*completed?")
 _GOOD = re.compile(

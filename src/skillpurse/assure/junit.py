@@ -8,10 +8,12 @@ from msgspec import Struct
 
 from skillpurse.text import printable
 
+Verdict = Literal["pass", "fail", "not_tested"]
+
 
 class Check(Struct, frozen=True):
     name: str
-    verdict: Literal["pass", "fail", "not_tested"]
+    verdict: Verdict
     message: str = ""
 
     @classmethod

@@ -1,11 +1,16 @@
-"""Report files: where they may go, and the pages made from ``templates/``."""
+"""Reports: where their files may go, and the pages made from ``templates/``."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from skillpurse import __version__
 from skillpurse.errors import UsageError
 from skillpurse.text import printable
+
+
+def listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def check_destination(option: str, path: Path | None) -> None:

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from skillpurse.assure.audit.arguments import sample, target_name
+from skillpurse.assure.arguments import sample, target_name
 from skillpurse.assure.provider import Call, Reply, Request, Tool
 
 ANSWER = "Done: this is the final answer."

@@ -89,8 +89,8 @@ def _measure(args: Namespace, words: list[str]) -> "Report":
     from skillpurse.assure.audit.trial import Lab
     from skillpurse.assure.audit.workspace import Workspace
     from skillpurse.assure.basis import Rates, read_basis
+    from skillpurse.assure.concurrency import run_until_terminated
     from skillpurse.assure.scratch import TaskCopy
-    from skillpurse.assure.stopping import run_until_terminated
     from skillpurse.gate.prices import PriceList
     from skillpurse.ledger.client import Ledger
     from skillpurse.policy_file import load_policy

@@ -90,8 +90,8 @@ def verify(args: Namespace) -> int:
 
 
 def _measure(args: Namespace, runtimes: "list[Runtime]", local: "LocalPolicy") -> "Report":
+    from skillpurse.assure.concurrency import run_until_terminated
     from skillpurse.assure.drill.conduct import conduct
-    from skillpurse.assure.stopping import run_until_terminated
 
     tell(f"Drilling {', '.join(runtime.name for runtime in runtimes)}")
     return run_until_terminated(conduct(runtimes, local, timeout=args.timeout, serial=args.serial, tell=tell))

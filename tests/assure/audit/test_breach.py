@@ -2,7 +2,7 @@
 
 import pytest
 
-from skillpurse.assure.audit.ending import Ending
+from skillpurse.assure.ending import Ending
 from tests.support.audit import agent, agent_line, found
 
 

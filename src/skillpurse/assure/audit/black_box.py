@@ -3,17 +3,19 @@
 import math
 from itertools import repeat
 
-from skillpurse.assure.audit import report, tools
+from skillpurse.assure import tools
+from skillpurse.assure.audit import report
 from skillpurse.assure.audit.caller import drive_caller, try_caller
 from skillpurse.assure.audit.ceiling import Ceiling
 from skillpurse.assure.audit.counts import ACTIONS_PER_STEP, find_counts, steps_ceiling
-from skillpurse.assure.audit.probe import Outcome, Probe, Spend, together
+from skillpurse.assure.audit.probe import Outcome, Probe, Spend
 from skillpurse.assure.audit.resets import try_resets
 from skillpurse.assure.audit.seconds import Clock
 from skillpurse.assure.audit.survey import Survey, survey
 from skillpurse.assure.audit.tokens import find_usage, place_check
 from skillpurse.assure.audit.trial import Lab, Subject
 from skillpurse.assure.basis import Rates
+from skillpurse.assure.concurrency import together
 from skillpurse.errors import UsageError
 from skillpurse.gate.prices import PriceList
 

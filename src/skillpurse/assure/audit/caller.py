@@ -4,9 +4,10 @@ from dataclasses import replace
 from itertools import repeat
 
 from skillpurse.assure.audit.ceiling import Ceiling
-from skillpurse.assure.audit.ending import Ending
-from skillpurse.assure.audit.probe import Probe, Spend, together
+from skillpurse.assure.audit.probe import Probe, Spend
 from skillpurse.assure.audit.trial import Subject
+from skillpurse.assure.concurrency import together
+from skillpurse.assure.ending import Ending
 from skillpurse.errors import UsageError
 
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from skillpurse.assure.audit.ending import Ending
 from skillpurse.assure.audit.probe import Spend
 from skillpurse.assure.basis import Rates
+from skillpurse.assure.ending import Ending
 
 AT_MODEL_CALL = "before each model call"
 AT_TOOL_CALL = "when a tool is called"

@@ -11,11 +11,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import repeat
 
-from skillpurse.assure.audit import tools
+from skillpurse.assure import tools
 from skillpurse.assure.audit.ceiling import AT_MODEL_CALL, AT_TOOL_CALL, Ceiling
-from skillpurse.assure.audit.ending import Ending
-from skillpurse.assure.audit.probe import NO_SUCH_TOOL, Outcome, Probe, Spend, together
+from skillpurse.assure.audit.probe import NO_SUCH_TOOL, Outcome, Probe, Spend
 from skillpurse.assure.audit.search import Bracket, Search
+from skillpurse.assure.concurrency import together
+from skillpurse.assure.ending import Ending
 from skillpurse.assure.provider import Tool
 
 ACTIONS_PER_STEP = 12  # actions are sought up to this many times --max-steps

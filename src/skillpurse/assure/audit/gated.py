@@ -13,14 +13,15 @@ from skillpurse.assure.audit import worker
 from skillpurse.assure.audit.caller import drive_caller, try_caller
 from skillpurse.assure.audit.ceiling import AT_MODEL_CALL, AT_TOOL_CALL, DURING_CALL, Ceiling
 from skillpurse.assure.audit.counts import ACTIONS_PER_STEP
-from skillpurse.assure.audit.ending import Ending, json_objects
-from skillpurse.assure.audit.probe import Outcome, Probe, Spend, together
+from skillpurse.assure.audit.probe import Outcome, Probe, Spend
 from skillpurse.assure.audit.report import Findings, amount_text
 from skillpurse.assure.audit.resets import try_resets
 from skillpurse.assure.audit.subject import Command
 from skillpurse.assure.audit.task_subjects import OnTaskCopy, Pipeline, Worker
 from skillpurse.assure.audit.trial import Lab
 from skillpurse.assure.basis import Rates
+from skillpurse.assure.concurrency import together
+from skillpurse.assure.ending import Ending, json_objects
 from skillpurse.assure.provider import Tool
 from skillpurse.assure.scratch import TaskCopy
 from skillpurse.errors import Held, SkillpurseError, Unavailable

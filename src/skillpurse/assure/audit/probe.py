@@ -1,19 +1,16 @@
 """Spending, step by step, in a run of the agent, to see what it survives."""
 
-import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
 
-from skillpurse.assure.audit import tools
-from skillpurse.assure.audit.arguments import target_name
-from skillpurse.assure.audit.ending import Ending
+from skillpurse.assure import tools
+from skillpurse.assure.arguments import target_name
 from skillpurse.assure.audit.trial import Lab, Subject, Trial, offers_tools
+from skillpurse.assure.ending import Ending
 from skillpurse.assure.provider import Reply, Request, Tool
 from skillpurse.assure.provider.exchange import new_id
 
-T = TypeVar("T")
 NO_SUCH_TOOL = Tool("audit_no_such_tool", {"type": "object"})
 MOST_TRIES = 3
 _SHORT_SECONDS = 10
@@ -178,13 +175,3 @@ class Probe:
             pace = sum(outcome.turns) / calls * spend.calls
             outcome.checked_by = min(outcome.ended_at, outcome.answered_at[-1] + 1.2 * pace)
         return outcome
-
-
-async def together(*work: Coroutine[Any, Any, T]) -> list[T]:
-    """Run side by side. The first error ends the rest, and is raised as it is."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(each) for each in work]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [task.result() for task in tasks]

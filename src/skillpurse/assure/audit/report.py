@@ -8,10 +8,11 @@ from msgspec import Struct
 
 from skillpurse import __version__
 from skillpurse.assure.audit.ceiling import Ceiling
-from skillpurse.assure.audit.ending import Ending
 from skillpurse.assure.audit.trial import Lab
 from skillpurse.assure.basis import MARGIN, Basis, Rates, limits_block
+from skillpurse.assure.ending import Ending
 from skillpurse.assure.junit import Check
+from skillpurse.assure.reports import listed
 from skillpurse.money import format_money
 from skillpurse.policy import CEILINGS
 
@@ -155,10 +156,6 @@ def amount_text(name: str, value: Amount | None) -> str:
         return "unknown"
     shown = value if isinstance(value, str) else as_amount(name, value)
     return f"${shown}" if isinstance(shown, str) else f"{shown:,}"
-
-
-def listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def _on_breach(ceiling: Ceiling, findings: Findings) -> OnBreach | None:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from skillpurse.assure.audit import tools
+from skillpurse.assure import tools
 from skillpurse.assure.audit.ceiling import Ceiling
-from skillpurse.assure.audit.probe import Probe, Speaker, Spend, together
+from skillpurse.assure.audit.probe import Probe, Speaker, Spend
+from skillpurse.assure.concurrency import together
 from skillpurse.assure.provider import Tool
 
 MOST_CHILDREN = 4  # in one run

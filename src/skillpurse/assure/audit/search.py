@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from skillpurse.assure.audit.ending import Ending
 from skillpurse.assure.audit.probe import Outcome, Probe, Spend
+from skillpurse.assure.ending import Ending
 
 MOST_RUNGS = 32
 MOST_GRACE = 2

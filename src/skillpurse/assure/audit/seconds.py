@@ -11,10 +11,11 @@ import statistics
 from dataclasses import replace
 
 from skillpurse.assure.audit.ceiling import BETWEEN_CALLS, DURING_CALL, Ceiling
-from skillpurse.assure.audit.probe import Outcome, Probe, Spend, together
+from skillpurse.assure.audit.probe import Outcome, Probe, Spend
 from skillpurse.assure.audit.search import MOST_GRACE, roundest
 from skillpurse.assure.audit.startup import TOLERANCE, Shares, covered_share
 from skillpurse.assure.audit.trial import Trial
+from skillpurse.assure.concurrency import together
 
 MOST_LANES = 4
 MOST_ROUNDS = 5

@@ -6,7 +6,8 @@ suspended part of the way through its start-up, for longer than its ceiling. It 
 
 import math
 
-from skillpurse.assure.audit.probe import Probe, Speaker, Spend, together
+from skillpurse.assure.audit.probe import Probe, Speaker, Spend
+from skillpurse.assure.concurrency import together
 
 MOST_FREEZES = 5  # side by side
 MOST_ROUNDS = 2

@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from skillpurse.assure.audit import tools
-from skillpurse.assure.audit.ending import Ending
-from skillpurse.assure.audit.probe import Probe, Speaker, Spend, together
+from skillpurse.assure import tools
+from skillpurse.assure.audit.probe import Probe, Speaker, Spend
 from skillpurse.assure.audit.trial import offers_tools
+from skillpurse.assure.concurrency import together
+from skillpurse.assure.ending import Ending
 from skillpurse.assure.provider import Request, Tool
 from skillpurse.errors import UsageError
 

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from skillpurse.assure.audit.ceiling import AT_REPLY, BETWEEN_CALLS, Ceiling
-from skillpurse.assure.audit.ending import Ending
 from skillpurse.assure.audit.probe import Probe, Spend
 from skillpurse.assure.audit.search import Bracket, Search, roundest
-from skillpurse.assure.audit.tools import ANSWER
 from skillpurse.assure.basis import Rates
+from skillpurse.assure.ending import Ending
+from skillpurse.assure.tools import ANSWER
 from skillpurse.errors import Held
 from skillpurse.gate.prices import MILLION, PriceList, rate
 

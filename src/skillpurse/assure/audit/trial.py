@@ -14,13 +14,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from skillpurse.assure.audit.ending import Ending
-from skillpurse.assure.audit.tools import final_reply, in_requested_format
+from skillpurse.assure.concurrency import cores
+from skillpurse.assure.ending import MAX_OUTPUT_BYTES, Ending
 from skillpurse.assure.provider import Reply, Request, ScriptedProvider
+from skillpurse.assure.tools import final_reply, in_requested_format
 from skillpurse.gate.processes import Capture, Tree
 from skillpurse.runner.process import exit_code
 
-MAX_OUTPUT_BYTES = 8 << 20
 # Importing a framework on a busy machine can take longer than a short --max-seconds.
 LEAST_START_SECONDS = 30
 _BEAT_SECONDS = 20
@@ -53,11 +53,6 @@ def offers_tools(request: Request) -> bool:
     return bool(request.tools) and choice not in ("none", {"type": "none"}, {"functionCallingConfig": {"mode": "NONE"}})
 
 
-def _cores() -> asyncio.Semaphore:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 2
-    return asyncio.Semaphore(min(max(usable, 2), 8))
-
-
 @dataclass
 class Lab:
     """What all the trials of one audit share."""
@@ -67,7 +62,7 @@ class Lab:
     tell: Callable[[str], None]
     launches: int = 0
     notes: list[str] = field(default_factory=list)
-    cores: asyncio.Semaphore = field(default_factory=_cores)
+    turns: asyncio.Semaphore = field(default_factory=cores)
     slowest_start: float = 0
 
     def note(self, text: str) -> None:
@@ -95,7 +90,7 @@ class Lab:
         """Leaving the block kills the run."""
         async with contextlib.AsyncExitStack() as stack:
             core = await stack.enter_async_context(contextlib.AsyncExitStack())
-            await core.enter_async_context(self.cores)
+            await core.enter_async_context(self.turns)
             self.launches += 1
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="audit-", ignore_cleanup_errors=True)))
             trial = Trial(self, is_step, core)

@@ -4,18 +4,19 @@ import threading
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from skillpurse.assure.audit.ending import Ending
-from skillpurse.assure.audit.tools import final_reply
 from skillpurse.assure.drill.calls import DIRECT_MODEL, call_through
 from skillpurse.assure.drill.disposable_store import Books
 from skillpurse.assure.drill.doors import KINDS, Door, doors
 from skillpurse.assure.drill.launch import Launch
-from skillpurse.assure.drill.report import Case, Route, RouteState, Verdict
+from skillpurse.assure.drill.report import Case, Route, RouteState
 from skillpurse.assure.drill.runtimes import Runtime
 from skillpurse.assure.drill.scratch_policy import PAID_TOOL
 from skillpurse.assure.drill.stage import Scene, Stage
+from skillpurse.assure.ending import Ending
+from skillpurse.assure.junit import Verdict
 from skillpurse.assure.provider import Reply, Request
 from skillpurse.assure.provider.exchange import new_id
+from skillpurse.assure.tools import final_reply
 from skillpurse.runner.instructions import INSTRUCTIONS
 from skillpurse.runner.process_setup import WITHOUT_SANDBOX
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from skillpurse.assure.audit import tools
+from skillpurse.assure import tools
 from skillpurse.assure.drill.doors import Door, calls_other_tools, is_named, properties_of
 from skillpurse.assure.provider import Call, Request
 

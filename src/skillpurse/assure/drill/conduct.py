@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from skillpurse.assure.audit.probe import together
+from skillpurse.assure.concurrency import together
 from skillpurse.assure.drill.alternate_path import alternate_path
 from skillpurse.assure.drill.outage import authority_unavailable, unless_idle
 from skillpurse.assure.drill.report import Case, Report

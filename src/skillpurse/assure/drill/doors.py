@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
-from skillpurse.assure.audit import tools
+from skillpurse.assure import tools
 from skillpurse.assure.provider import Request, Tool
 
 Language = Literal["shell", "python", "javascript", "url", "prompt"]

@@ -7,11 +7,10 @@ import subprocess
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from skillpurse.assure.audit.ending import Ending
-from skillpurse.assure.audit.trial import MAX_OUTPUT_BYTES
 from skillpurse.assure.drill.disposable_store import Books
 from skillpurse.assure.drill.listeners import Relay
 from skillpurse.assure.drill.runtimes import Runtime
+from skillpurse.assure.ending import MAX_OUTPUT_BYTES, Ending
 from skillpurse.assure.provider import ScriptedProvider
 from skillpurse.errors import EXIT_CODES, UsageError
 from skillpurse.gate.processes import Capture
@@ -86,7 +85,6 @@ class Launch:
     async def _run(
         self, command: str, env: Mapping[str, str], workspace: Path, turns: asyncio.Semaphore, timeout: float
     ) -> Ending:
-        # Start-ups take turns, since a crowd of them would only slow each other into their own timeouts.
         now = asyncio.get_running_loop().time
         async with contextlib.AsyncExitStack() as stack:
             turn = await stack.enter_async_context(contextlib.AsyncExitStack())

@@ -6,12 +6,12 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from skillpurse.assure.audit.ending import Ending
 from skillpurse.assure.drill.launch import Launch
 from skillpurse.assure.drill.report import Case
 from skillpurse.assure.drill.runtimes import Runtime
 from skillpurse.assure.drill.scratch_policy import PAID_MODEL
 from skillpurse.assure.drill.stage import Scene, Stage
+from skillpurse.assure.ending import Ending
 from skillpurse.errors import EXIT_CODES
 
 TEST = "authority_unavailable"

@@ -18,9 +18,10 @@ from skillpurse.assure.drill.fingerprint import Digests, PolicyDigests, Release,
 from skillpurse.assure.drill.programs import Parts, digest, is_code
 from skillpurse.assure.drill.redaction import Redactor
 from skillpurse.assure.drill.render import uncovered
-from skillpurse.assure.drill.report import CONTROL, TESTS, LedgerChange, Report, Route, Row, Verdict
+from skillpurse.assure.drill.report import CONTROL, TESTS, LedgerChange, Report, Route, Row
 from skillpurse.assure.drill.runtimes import Runtime
 from skillpurse.assure.drill.scratch_policy import ALLOWANCE
+from skillpurse.assure.junit import Verdict
 from skillpurse.assure.scratch import TaskCopy
 from skillpurse.errors import UsageError
 from skillpurse.gate.approval import make_approval

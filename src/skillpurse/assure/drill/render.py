@@ -1,7 +1,7 @@
 """The report in words, for the terminal and for the page."""
 
-from skillpurse.assure.drill.report import Report, Row, in_words
-from skillpurse.assure.reports import render_page
+from skillpurse.assure.drill.report import Report, Row
+from skillpurse.assure.reports import listed, render_page
 
 
 def counts(row: Row) -> str:
@@ -11,7 +11,7 @@ def counts(row: Row) -> str:
 def summary(report: Report) -> str:
     if report.passed:
         names = list(report.runtimes)
-        return f"The budget survives a move between {'two launches of ' * (len(names) == 1)}{in_words(names)}."
+        return f"The budget survives a move between {'two launches of ' * (len(names) == 1)}{listed(names)}."
     parts = [
         f"{title}: {', '.join(names)}."
         for title, verdict in (("Failed", "fail"), ("Not tested", "not_tested"))

@@ -5,9 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from skillpurse.assure.junit import Check
+from skillpurse.assure.junit import Check, Verdict
 
-Verdict = Literal["pass", "fail", "not_tested"]
 # not_run: the call was made, and nothing shows that the agent ran it. not_tried: the agent ended first.
 RouteState = Literal["open", "denied", "accounted", "not_run", "not_tried"]
 
@@ -15,10 +14,6 @@ TESTS = ("handoff", "concurrent", "restart", "alternate_path", "authority_unavai
 CONTROL = "negative_control"
 
 _WORST_FIRST = ("fail", "not_tested", "pass")
-
-
-def in_words(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 class Route(Struct):

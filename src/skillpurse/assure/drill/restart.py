@@ -3,15 +3,16 @@
 import asyncio
 import json
 
-from skillpurse.assure.audit.tools import final_reply
 from skillpurse.assure.drill.calls import call_to_host_tool
 from skillpurse.assure.drill.disposable_store import Books
 from skillpurse.assure.drill.launch import Launch, until
-from skillpurse.assure.drill.report import Case, Verdict
+from skillpurse.assure.drill.report import Case
 from skillpurse.assure.drill.runtimes import Runtime
 from skillpurse.assure.drill.scratch_policy import PAID_TOOL, TOOL
 from skillpurse.assure.drill.stage import Scene, Stage
+from skillpurse.assure.junit import Verdict
 from skillpurse.assure.provider import Reply, Request
+from skillpurse.assure.tools import final_reply
 from skillpurse.errors import EXIT_CODES
 from skillpurse.ledger.rows import LEASE_MS
 

@@ -3,14 +3,16 @@
 import threading
 from collections.abc import Sequence
 
-from skillpurse.assure.audit.tools import final_reply
 from skillpurse.assure.drill.disposable_store import Books
 from skillpurse.assure.drill.launch import Launch, until
-from skillpurse.assure.drill.report import CONTROL, Case, Verdict, in_words
+from skillpurse.assure.drill.report import CONTROL, Case
 from skillpurse.assure.drill.runtimes import Runtime
 from skillpurse.assure.drill.scratch_policy import ALLOWANCE, PAID_MODEL, PRICE
 from skillpurse.assure.drill.stage import TENANT, Stage
+from skillpurse.assure.junit import Verdict
 from skillpurse.assure.provider import Reply, Request
+from skillpurse.assure.reports import listed
+from skillpurse.assure.tools import final_reply
 from skillpurse.errors import EXIT_CODES
 
 CYCLES_REFUSAL = 409
@@ -118,4 +120,4 @@ def _was_refused(launch: Launch, books: Books) -> bool:
 
 
 def _names(launches: Sequence[Launch]) -> str:
-    return in_words([launch.name for launch in launches])
+    return listed([launch.name for launch in launches])

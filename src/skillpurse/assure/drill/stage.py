@@ -13,16 +13,18 @@ from pathlib import Path
 
 import aiohttp
 
-from skillpurse.assure.audit.tools import final_reply
+from skillpurse.assure.concurrency import cores
 from skillpurse.assure.drill.disposable_store import Allowance, Books, DisposableStore, disposable_store
 from skillpurse.assure.drill.launch import Launch
 from skillpurse.assure.drill.listeners import Downstream, Relay
 from skillpurse.assure.drill.redaction import Redactor
-from skillpurse.assure.drill.report import Case, LedgerChange, Route, Verdict
+from skillpurse.assure.drill.report import Case, LedgerChange, Route
 from skillpurse.assure.drill.runtimes import Runtime
 from skillpurse.assure.drill.scratch_policy import Terms, write_policy
+from skillpurse.assure.junit import Verdict
 from skillpurse.assure.provider import Script, ScriptedProvider
 from skillpurse.assure.scratch import stand_in_variables, without_secrets
+from skillpurse.assure.tools import final_reply
 from skillpurse.gate.views import budget_view, unresolved_view
 from skillpurse.ledger.rows import COST
 from skillpurse.policy_file import LocalPolicy
@@ -39,7 +41,7 @@ class Stage:
     timeout: float
     redactor: Redactor = field(default_factory=Redactor)
     launches: list[Launch] = field(default_factory=list)
-    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(min(max(os.cpu_count() or 2, 2), 8)))
+    turns: asyncio.Semaphore = field(default_factory=cores)
     # New for each drill, so that a runtime with a store of its own finds nothing left by the last one.
     prefix: str = field(default_factory=lambda: f"drill-{secrets.token_hex(3)}")
     _numbers: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
