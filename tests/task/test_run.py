@@ -111,3 +111,11 @@ def test_tools_are_called_only_inside_the_block(desk):
     with pytest.raises(UsageError, match="not going"):
         run.call("send_reply", mail("18"))
     assert len(desk.outbox()) == 1
+
+
+def test_a_bad_argument_is_refused_with_a_fix_that_can_be_typed(desk):
+    desk.create()
+    with pytest.raises(UsageError, match=r"skillpurse task approve t\b"), Task("t").run(skills=["unknown"]):
+        pytest.fail("The run started.")
+    with pytest.raises(UsageError, match="not a folder"), Task("t").run(workspace="missing"):
+        pytest.fail("The run started.")

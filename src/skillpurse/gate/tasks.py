@@ -10,7 +10,7 @@ from skillpurse.gate.refusals import check_task_id, explain
 from skillpurse.gate.spool import Spool
 from skillpurse.ledger.client import Ledger, new_id
 from skillpurse.ledger.machine import Done, Refused
-from skillpurse.ledger.rows import Account, Operation
+from skillpurse.ledger.rows import LEASE_MS, Account, Operation
 from skillpurse.ledger.rules.settlement import Decide
 from skillpurse.ledger.rules.tasks import (
     Approve,
@@ -113,9 +113,10 @@ def _unresolved_named(snapshot: Snapshot, named: str) -> Operation:
     found = found or [one for one in snapshot.unresolved if len(named) > 3 and (one.effect or "").startswith(named)]
     if len(found) != 1:
         task = snapshot.task.task
+        lapse = f"\n  Those of a worker that just died appear {LEASE_MS // 1000} s after its last sign of life."
         raise UsageError(
             f"Task {task} has {'more than one' if found else 'no'} unresolved operation {named[:80]!r}.",
-            f"Its unresolved operations are listed by:  skillpurse task show {task}",
+            f"Its unresolved operations are listed by:  skillpurse task show {task}{lapse * (not found)}",
         )
     return found[0]
 

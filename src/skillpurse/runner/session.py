@@ -128,6 +128,8 @@ class Session:
         return self.gate.run.stops[0]
 
     def fail(self, error: SkillpurseError) -> None:
+        # Skills and the sandbox know of no task, so their fixes leave its ID open.
+        error.fix = error.fix and error.fix.replace("task approve ID", f"task approve {self.task}")
         self._failures.append(error)
 
     async def load(self) -> None:
@@ -171,7 +173,6 @@ class Session:
         if isinstance(stop := self.skills.stop, CeilingReached):
             stop.scope = self._snapshot.task.key if self._snapshot else None
         if stop is not None:
-            stop.fix = stop.fix and stop.fix.replace("task approve ID", f"task approve {self.task}")
             raise stop
         for decision in self.skills.decisions:
             if why := _LEFT_OUT.get(str(decision["status"])):
@@ -256,11 +257,9 @@ class Session:
         keeper.keep(self.ledger.store, run)
         return None
 
-    def _errors(self) -> list[SkillpurseError]:
-        return [*(self._run.stops if self._run else ()), *self._failures]
-
     def _result(self, used: Used) -> Result:
-        errors, gate = self._errors(), getattr(self, "gate", None)
+        errors = [*(self._run.stops if self._run else ()), *self._failures]
+        gate = getattr(self, "gate", None)
         unresolved = [views.unresolved_view(one) for one in self._snapshot.unresolved] if self._snapshot else []
         if unresolved:
             message = f"Nobody knows whether {len(unresolved)} operation(s) of task {self.task} happened."

@@ -1,6 +1,7 @@
 """``task.run()``: a run inside the caller's own process."""
 
 import asyncio
+import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -91,6 +92,8 @@ class Run:
 
         if self._session is not None:
             raise UsageError("This run has been used.", "Call task.run() again for a new one.")
+        if not self._workspace.is_dir():
+            raise UsageError(f"The workspace {self._workspace} is not a folder.", "Name one that exists.")
         notify = logging.getLogger("skillpurse").warning
         session = self._session = Session(self._ledger, self._task, "python", notify, self._workspace)
         session.uncovered.append(IN_PROCESS)
@@ -106,8 +109,6 @@ class Run:
         self.skills = [Skill(s.name, s.digest, s.description, s.body, s.folder) for s in session.skills.skills]
 
     async def _call(self, tool: str, arguments: Mapping[str, Any] | None) -> Receipt:
-        import json
-
         if self._session is None or self.result is not None:
             raise UsageError("This run is not going.", "Call tools inside its with block.")
         try:
