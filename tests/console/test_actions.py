@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from skillpurse import Task, Unresolved
 from skillpurse.gate.tasks import inspect_task
 from skillpurse.gate.views import ceilings_view
 from skillpurse.ledger.rows import Note, Operation
@@ -88,3 +89,16 @@ def test_it_did_not_happen_counts_only_after_the_deadline(ledger, reader):
     reply = reader("setup").act("/tasks/job/reconcile", operation=operation, outcome="not-happened")
     assert "may still happen" in reply.text and 'value="not-happened" disabled' in reply.text
     assert ceilings(ledger)["cost"]["held"] == "0.02"
+
+
+def test_what_is_reconciled_as_happened_no_longer_reads_as_failed(served, ledger, reader):
+    def lose(operation):
+        raise ConnectionError
+
+    create(ledger, "job")
+    with pytest.raises((ConnectionError, Unresolved)):
+        Task("job", store=served.address, key=served.key).perform("refund", lose, cost="0.02")
+    [operation], setup = ledger.every(Operation, group="job"), reader("setup")
+    assert operation.failed
+    setup.act("/tasks/job/reconcile", operation=operation.id, outcome="happened")
+    assert ">failed<" not in setup.get("/tasks/job").text and "failed" not in setup.get("/tasks/job/log.csv").text

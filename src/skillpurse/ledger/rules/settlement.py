@@ -84,7 +84,7 @@ class Reconcile(Command[Done | Refused], frozen=True, kw_only=True):
         if operation.state != "uncertain":
             return Refused("resolved", detail=operation.state)
         if self.happened:
-            operation.receipt = self.receipt
+            operation.receipt, operation.failed = self.receipt, False
             books.move(rows, operation, "settled", now, operation.hold_cost if self.cost is None else self.cost)
         elif (wait_ms := (operation.deadline_ms or 0) - now) > 0:
             return Refused("too_early", detail=str(wait_ms))
