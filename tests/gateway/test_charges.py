@@ -79,9 +79,19 @@ def test_anthropic_hour_long_cache_searches_and_compaction_are_billed(gated, raw
         ({"prompt_tokens": 100, "completion_tokens": 10, "cost": 0}, "0.00045"),
         ({"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 200}, "0.0018"),
         ({"prompt_tokens": 100, "completion_tokens": 0, "prompt_tokens_details": {"cached_tokens": 900}}, "0.00003"),
+        (
+            {"prompt_tokens": 0, "completion_tokens": 10, "completion_tokens_details": {"reasoning_tokens": 90}},
+            "0.0015",
+        ),
         ({"prompt_tokens": 100.0, "completion_tokens": 0, "prompt_tokens_details": None}, "0.0003"),
     ],
-    ids=["cost of zero", "reasoning only in the total", "more cached than read", "floats and nulls"],
+    ids=[
+        "cost of zero",
+        "reasoning only in the total",
+        "more cached than read",
+        "reasoning beside",
+        "floats and nulls",
+    ],
 )
 def test_cost_comes_from_the_token_counts(gated, raw, usage, cost):
     raw.says({"choices": CHAT_CHOICE, "usage": usage})
@@ -182,6 +192,15 @@ def test_a_chat_stream_gets_no_usage_unless_it_asks(gated, provider):
     asked = gate.call("chat", stream=True, stream_options={"include_usage": True})
     assert events(asked.text)[-1]["usage"]["total_tokens"] == 20
     assert [call.cost for call in gate.calls()] == [18_000, 18_000]
+
+
+def test_nor_does_it_get_usage_that_rides_on_a_tool_call(gated, raw):
+    choice = {"delta": {"tool_calls": [{"function": {"name": "query"}}]}, "finish_reason": "tool_calls"}
+    chunk = {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 10}}
+    raw.says(f"data: {json.dumps(chunk)}\n\n".encode())
+    gate = gated(raw)
+    assert events(gate.call("chat", stream=True).text) == [{"choices": [choice]}]
+    assert (gate.spent(), gate.spent("actions")) == ("0.00018", 1)
 
 
 def test_a_client_that_hangs_up_is_charged_the_real_usage(gated, raw, dialect):

@@ -103,6 +103,21 @@ def test_an_event_without_end_is_given_up(gated, raw):
     assert charged_its_hold(gate)
 
 
+def test_a_stream_that_is_called_json_is_read_as_a_stream(gated, raw, dialect):
+    raw.answer = lambda _, out: out.sendall(head("application/json") + b"".join(stream_of(dialect, LONG)))
+    gate = gated(raw)
+    assert '"query"' in gate.call(dialect, stream=True).text
+    assert ([call.cost for call in gate.calls()], gate.spent("actions")) == ([COST], 1)
+
+
+def test_a_plain_reply_to_a_streamed_call_is_read_as_plain(gated, raw):
+    reply = {"content": [{"type": "tool_use", "name": "query"}], "usage": {"input_tokens": 10, "output_tokens": 20}}
+    raw.answer = lambda _, out: out.sendall(head("text/plain") + b" \n\n" + json.dumps(reply).encode())
+    gate = gated(raw)
+    assert gate.call("messages", stream=True).json() == reply
+    assert ([call.cost for call in gate.calls()], gate.spent("actions")) == ([COST], 1)
+
+
 def test_a_compressed_reply_is_read(gated, raw):
     reply = {"choices": [{"message": {"content": "Hi"}}], "usage": {"prompt_tokens": 10, "completion_tokens": 20}}
     raw.says(gzip.compress(json.dumps(reply).encode()), content_encoding="gzip")

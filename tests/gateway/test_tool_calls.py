@@ -1,6 +1,7 @@
 """The agent's own tool calls are admitted before the agent sees them, and the host's are served."""
 
 import json
+import re
 import threading
 
 import pytest
@@ -117,6 +118,13 @@ def test_every_kind_of_responses_call_is_an_action(gated, raw, stream):
     gate = gated(raw)
     gate.call("responses", stream=stream)
     assert gate.spent("actions") == 6
+
+
+def test_a_call_is_counted_in_events_that_have_their_type_only_as_a_name(gated, raw):
+    raw.says(re.sub(rb'data: \{"type": "\w+",? ?', b"data: {", b"".join(stream_of("messages", Reply(calls=[QUERY])))))
+    gate = gated(raw, POLICY)
+    assert "error" not in gate.call("messages", stream=True).text
+    assert gate.ceilings()["per_target"]["targets"] == {"reports-db": 1}
 
 
 def test_a_call_is_counted_in_json_that_only_a_lenient_parser_reads(gated, raw):

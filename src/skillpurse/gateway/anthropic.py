@@ -15,7 +15,7 @@ from skillpurse.gateway.dialect import (
     Pieces,
     Reading,
     Usage,
-    check_spelling,
+    check_fields,
     count_of,
     divide,
     model_of,
@@ -49,10 +49,7 @@ _AGENTS_TOOLS = ("bash_", "text_editor_", "computer_", "memory_", "browser_")
 
 
 def ask(request: Json, _: str) -> Ask:
-    check_spelling(request, _GUARDED)
-    for field in _UNBOUNDED:
-        if request.get(field):
-            raise unmetered(f"the field {field}")
+    check_fields(request, _GUARDED, _UNBOUNDED)
     limit = whole(request.get("max_tokens"), "max_tokens", least=0)
     asked = Ask(
         model_of(request),

@@ -12,7 +12,7 @@ from skillpurse.gateway.dialect import (
     Flow,
     Pieces,
     Reading,
-    check_spelling,
+    check_fields,
     model_of,
     setting_of,
     turns_of,
@@ -34,10 +34,7 @@ _TEXT_PARTS = ("text", "refusal", "thinking", "reasoning")
 
 
 def ask(request: Json, _: str) -> Ask:
-    check_spelling(request, _GUARDED)
-    for field in _UNBOUNDED:
-        if request.get(field):
-            raise unmetered(f"the field {field}")
+    check_fields(request, _GUARDED, _UNBOUNDED)
     tools = objects(request.get("tools"))
     if any(tool.get("type", "function") not in ("function", "custom") for tool in tools):
         raise unmetered("a tool that the provider runs")
@@ -138,8 +135,7 @@ def read_reply(reading: Reading, reply: Any) -> None:
 
 def read_event(reading: Reading, event: Json) -> Flow:
     flow = Flow.PASS
-    choices = objects(event.get("choices"))
-    for choice in choices:
+    for choice in objects(event.get("choices")):
         delta = mapping(choice.get("delta") or choice.get("message"))
         if any(value for key, value in delta.items() if key != "role"):
             reading.output, reading.counted = True, False
@@ -149,8 +145,6 @@ def read_event(reading: Reading, event: Json) -> Flow:
         reading.note_choice(choice.get("index"), finished=bool(choice.get("finish_reason")))
         reading.cut |= choice.get("finish_reason") == "length"
     _read_totals(reading, event)
-    if reading.hide_usage and "usage" in event and flow is Flow.PASS:
-        return Flow.DROP if event.pop("usage") and not choices and not reading.error else Flow.EDITED
     return flow
 
 

@@ -16,6 +16,7 @@ _UNSENT = (
     ValueError,
 )
 _CONNECT_SECONDS = 30
+_MOST_PADDING = 2**14
 # A call on a connection that the server is just closing looks like a lost one, and is charged its hold. Local
 # servers close idle connections after five seconds, and hosted ones after a minute or more.
 _IDLE_SECONDS = {False: 4, True: 45}
@@ -29,9 +30,21 @@ class Answer:
         self.status = response.status
         self.headers = response.raw_headers
         self.type = response.headers.get("content-type", "").lower()
+        self._unread = b""
+
+    async def looks_like_json(self) -> bool:
+        """Some servers answer a streamed call with one object, and some call their stream JSON."""
+        start = b""
+        while len(start) < _MOST_PADDING and not start.strip() and (chunk := await self.read()):
+            start += chunk
+        self._unread = start
+        return start.lstrip().startswith((b"{", b"["))
 
     async def read(self) -> bytes:
         """What has arrived; empty at the end."""
+        if self._unread:
+            chunk, self._unread = self._unread, b""
+            return chunk
         try:
             return await self._response.content.readany()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from skillpurse.gateway.refusals import Refusal, invalid
+from skillpurse.gateway.refusals import Refusal, invalid, unmetered
 from skillpurse.gateway.wire import Json, text
 
 Api = Literal["openai", "anthropic", "google"]
@@ -63,7 +63,6 @@ class Pieces(list[str]):
 class Reading(Struct):
     """What a reply has said so far."""
 
-    hide_usage: bool = False  # the client didn't ask for the usage that the gateway did
     counts: Json = {}  # the usage, in the provider's own fields
     counted: bool = False  # and it covers all the output so far
     fees: Usage = {}
@@ -89,7 +88,6 @@ class Flow(Enum):
     """What becomes of a stream's event."""
 
     PASS = "passes at once, unless an earlier one waits"
-    EDITED = "passes as the reader left it"
     WAIT = "waits until the call has settled and its tool calls are admitted"
     DROP = "never reaches the client"
 
@@ -133,11 +131,14 @@ def count_of(path: str, request: Json, asked: Ask, fields: frozenset[str]) -> Co
     return Count(path, body, "input_tokens", setting_of(asked.setting, fields))
 
 
-def check_spelling(request: Json, fields: frozenset[str]) -> None:
-    """Some servers read field names in any letter case, and would obey one that the gateway had not seen."""
+def check_fields(request: Json, guarded: frozenset[str], unbounded: Iterable[str] = ()) -> None:
+    # Some servers read field names in any letter case, and would obey one that the gateway had not seen.
     for key in request:
-        if key not in fields and key.casefold() in fields:
+        if key not in guarded and key.casefold() in guarded:
             raise invalid(f"Write the field {key.casefold()} in lower case.")
+    for field in unbounded:
+        if request.get(field):
+            raise unmetered(f"the field {field}")
 
 
 def whole(value: object, field: str, least: int = 1) -> int | None:

@@ -9,7 +9,7 @@ from skillpurse.gateway.dialect import (
     Attachment,
     Reading,
     Usage,
-    check_spelling,
+    check_fields,
     model_of,
     setting_of,
     tally,
@@ -21,7 +21,7 @@ _INPUT = frozenset({"input"})
 
 
 def ask(request: Json, _: str) -> Ask:
-    check_spelling(request, _INPUT | {"model"})
+    check_fields(request, _INPUT | {"model"})
     turns = turns_of(request.get("input"))
     # A text's quotes cover the two marks that a tokenizer puts round it, and a token's number has a digit at least.
     return Ask(model_of(request), turns, setting_of(request, _INPUT), 8, choices=0, input_units=("input",))

@@ -46,9 +46,11 @@ def long_cache(request: Json) -> tuple[str, ...]:
 
 def usage(counts: Json, input_name: str, output_name: str) -> Usage:
     read, wrote = tally(counts, input_name, needed=True), tally(counts, output_name, needed=True)
-    # xAI and Gemini leave reasoning out of the output count, but not out of the total.
-    wrote = max(wrote, tally(counts, "total_tokens") - read)
     inputs, outputs = mapping(counts.get(f"{input_name}_details")), mapping(counts.get(f"{output_name}_details"))
+    reasoning = tally(outputs, "reasoning_tokens")
+    # xAI and Gemini leave reasoning out of the output count. The total shows that, or else its being the larger.
+    total = tally(counts, "total_tokens")
+    wrote = max(wrote, total - read) if total else wrote + reasoning * (reasoning > wrote)
     lasting = tally(mapping(inputs.get("cache_write_tokens_details")), "ttl_12h_tokens")
     parts = (
         ("input_audio", tally(inputs, "audio_tokens")),
@@ -58,7 +60,7 @@ def usage(counts: Json, input_name: str, output_name: str) -> Usage:
         ("input_image", tally(inputs, "image_tokens")),
     )
     used = divide(read, "input", parts) | divide(wrote, "output", [("output_audio", tally(outputs, "audio_tokens"))])
-    if reasoning := min(tally(outputs, "reasoning_tokens"), used["output"]):
+    if reasoning := min(reasoning, used["output"]):
         used["reasoning"] = reasoning
     return used
 

@@ -58,8 +58,9 @@ def invalid(message: str) -> Refusal:
     return Refusal(400, "invalid_request", message)
 
 
-def unmetered(what: str, fix: str = "Leave it out of the request.") -> Refusal:
-    return Refusal(400, "unmetered", f"skillpurse can't bound the cost of {what}, so the call was not sent. {fix}")
+def unmetered(what: str) -> Refusal:
+    message = f"skillpurse can't bound the cost of {what}, so the call was not sent. Leave it out of the request."
+    return Refusal(400, "unmetered", message)
 
 
 def provider_failed(what: str, cause: str = "") -> Refusal:

@@ -37,6 +37,7 @@ class Relay:
         self._abandoned = False
         self._sent = False
         self._may_count = True
+        self._hide_usage = False  # the client didn't ask for the usage that the gateway did
         self._status = 200
         self._headers: Headers = []
         self._unsent: list[bytes] = []
@@ -130,11 +131,10 @@ class Relay:
         answer = await self._send(hold)
         try:
             self._status, self._headers = answer.status, self._upstream.reply_headers(answer.headers)
-            streamed = "event-stream" in answer.type or (self._ask.stream and "json" not in answer.type)
             if answer.status >= 300:
                 self._reading.error = True
                 self._unsent = [await read_error(answer, self._upstream)]
-            elif streamed:
+            elif "event-stream" in answer.type or (self._ask.stream and not await answer.looks_like_json()):
                 await self._read_stream(answer)
             else:
                 self._read_plain(await answer.read_all())
@@ -144,7 +144,7 @@ class Relay:
     async def _send(self, hold: Hold) -> "Answer":
         if hold.output_limit is not None and self._ask.choices:
             self._dialect.limit_output(self._request, hold.output_limit, self._upstream.host)
-        self._reading.hide_usage = self._dialect.demand_usage(self._request)
+        self._hide_usage = self._dialect.demand_usage(self._request)
         body, self._request = wire.encode(self._request), {}
         self._bound.release()
         url = self._upstream.url(self._route.path, self._client.query)
@@ -215,8 +215,11 @@ class Relay:
         if not isinstance(value, dict):
             # What can't be read might be a tool call, or the half of one.
             return self._upstream.hide_key(event), Flow.PASS if whole and not data else Flow.DROP
-        flow = self._dialect.read_event(reading, value)
-        if flow is Flow.EDITED:
+        # Anthropic's SDK takes the event's name for a type that is missing, and would find a tool call in it.
+        flow = self._dialect.read_event(reading, value if "type" in value else value | {"type": wire.event_name(event)})
+        if self._hide_usage and "usage" in value:
+            if value.pop("usage") and not value.get("choices") and not reading.error:
+                return event, Flow.DROP
             with suppress(ValueError, RecursionError):
                 event = wire.event(value)
         return self._upstream.hide_key(event, error=reading.error), flow

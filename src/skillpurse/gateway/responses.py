@@ -12,7 +12,7 @@ from skillpurse.gateway.dialect import (
     Dialect,
     Flow,
     Reading,
-    check_spelling,
+    check_fields,
     count_of,
     model_of,
     setting_of,
@@ -52,10 +52,7 @@ _BEFORE_OUTPUT = ("response.created", "response.in_progress", "response.queued",
 
 
 def ask(request: Json, _: str) -> Ask:
-    check_spelling(request, _GUARDED)
-    for field in _UNBOUNDED:
-        if request.get(field):
-            raise unmetered(f"the field {field}")
+    check_fields(request, _GUARDED, _UNBOUNDED)
     limit = whole(request.get("max_output_tokens"), "max_output_tokens")
     others = [whole(request.get(field), field) or 0 for field in _OTHER_LIMITS]
     asked = Ask(

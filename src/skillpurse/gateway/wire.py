@@ -22,6 +22,8 @@ _decode = msgspec.json.Decoder().decode
 _ESCAPE = re.compile(rb"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
 _EVENT_END = re.compile(rb"\n\r?\n|\r\r|\n\r(?=[^\n])")
 
+_EVENT_NAME = re.compile(rb"event:(?<![^\r\n]event:) ?([\w.]+)")
+
 
 def parse_request(data: bytes) -> Any:
     """The provider gets this value encoded afresh, never the bytes, so both read one request whatever it repeats."""
@@ -123,6 +125,11 @@ def event_data(event: bytes) -> bytes:
     if event.startswith(b"{"):
         return event
     return b"\n".join(line[5:].strip() for line in event.splitlines() if line.startswith(b"data:"))
+
+
+def event_name(event: bytes) -> str:
+    found = _EVENT_NAME.search(event)
+    return found[1].decode() if found else ""
 
 
 def event(data: Json, name: str = "") -> bytes:
