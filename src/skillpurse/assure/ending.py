@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from skillpurse.errors import EXIT_CODES
 from skillpurse.text import shorten
 
 MAX_OUTPUT_BYTES = 8 << 20
@@ -26,6 +27,8 @@ _UNFINISHED = re.compile(
     r"incomplete|unfinished|not_(complete|finish|done)|partial|fail|error|exceed|exhaust|limit|abort|cancel|interrupt"
     r"|timed?_?out|deadline|max(imum)?_|too_many|out_of_|budget|stopped|halted|truncated|breach|ceiling|capped|gave_up"
 )
+# `run` and `exec` end with a table, so the line that says what happened is further up: the agent's, or else theirs.
+_ERROR_LINE = re.compile(rf"(?m)^([\w.]{{0,200}}(Error|Exception)|error|{'|'.join(EXIT_CODES)}): .*")
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _MOST_TRIES = 2000
 _DEEPEST = 4
@@ -62,7 +65,8 @@ class Ending:
         return None if _without_numbers(self.flag.text) in usual else self.flag.text
 
     def last_words(self) -> str:
-        lines = (self.stderr.strip() or self.stdout.strip()).splitlines()
+        error = _ERROR_LINE.search(self.stderr)
+        lines = (error[0] if error else self.stderr.strip() or self.stdout.strip()).splitlines()
         return f"It exited {self.code}" + (f" after printing: {shorten(lines[-1].strip(), 300)}" if lines else ".")
 
 

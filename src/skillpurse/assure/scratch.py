@@ -74,7 +74,7 @@ def with_stand_ins(
     tools = dict(policy.tools)
     for server, offered in approval.mcp_tools.items():
         for spec in offered:
-            name = f"{server}_{spec.name}"
+            name = spec.hosted_name(server)
             settings = tools.get(name, Tool())
             description = settings.description or spec.description
             tools[name] = replace(settings, command=tuple(command), description=description, parameters=spec.parameters)

@@ -90,6 +90,8 @@ def _measure(args: Namespace, words: list[str]) -> "Report":
     from skillpurse.assure.audit.workspace import Workspace
     from skillpurse.assure.basis import Rates, read_basis
     from skillpurse.assure.concurrency import run_until_terminated
+    from skillpurse.assure.redaction import Redactor
+    from skillpurse.assure.reports import listed
     from skillpurse.assure.scratch import TaskCopy
     from skillpurse.gate.prices import PriceList
     from skillpurse.ledger.client import Ledger
@@ -111,7 +113,11 @@ def _measure(args: Namespace, words: list[str]) -> "Report":
     workspace = functools.cache(Workspace)
 
     def start(command: list[str]) -> Command:
-        return Command(command, workspace(Path.cwd()), local, sandboxed)
+        made = Command(command, workspace(Path.cwd()), local, sandboxed)
+        if withheld := made.withheld_variables():
+            lab.note(note := f"It runs without your {listed(withheld)}. To pass a variable, name it in [sandbox] env.")
+            tell(f"warning: {note}")
+        return made
 
     async def run() -> Findings:
         caller = start(["sh", "-c", args.caller]) if args.caller else None
@@ -120,7 +126,7 @@ def _measure(args: Namespace, words: list[str]) -> "Report":
         return await audit_agent(lab, start(words), caller, PriceList(local.policy.prices), rates)
 
     findings = run_until_terminated(lab.showing_progress(run()))
-    subject = shlex.join(words) if words else f"task {args.task}"
+    subject = Redactor().hide(shlex.join(words)) if words else f"task {args.task}"
     return make_report(subject, findings, lab, rates, basis, bool(args.caller))
 
 

@@ -80,8 +80,8 @@ def verify(args: Namespace) -> int:
     if args.json:
         print_json({"current": not changed, "passed": record.passed, "created": record.created, "changed": changed})
     elif changed:
-        lines = [f"stale: {args.file} no longer describes what is here.", *map(str, changed)]
-        say("\n  ".join([*lines, f"Drill the runtimes again, with --record {args.file}"]))
+        lines = [f"stale: {args.file} no longer describes what is in {Path.cwd()}.", *map(str, changed)]
+        say("\n  ".join([*lines, f"If the drill ran in this folder, run it again with --record {args.file}"]))
     else:
         say(f"{args.file} is current: nothing has changed since the drill of {record.created}.")
     if not record.passed:

@@ -63,7 +63,7 @@ def _metered(approval: Approval) -> list[str]:
     hosted = _host_tools(approval)
     lines = ["Each model call through the gate: its cost, its tokens and a step."]
     for name, tool in hosted.items():
-        once = "every argument" if tool.once_per is None else ", ".join(tool.once_per) or "task"
+        once = "set of arguments" if tool.once_per is None else ", ".join(tool.once_per) or "task"
         how = "repeatable" if tool.repeatable else f"a side effect, once per {once}"
         lines.append(f"Host tool {name}: ${format_money(tool.cost)} and an action; {how}.")
     for name, tool in approval.policy.tools.items():

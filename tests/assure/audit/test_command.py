@@ -21,6 +21,7 @@ from tests.support.audit import agent, agent_line, found
         (["--basis", "none-*", "--", "true"], "no basis"),
         (["--", "no-such-program"], "not found"),
         (["--", "sh", "-c", "echo No key. >&2; exit 3"], "exited 3 after printing: No key.\n.*OPENAI_BASE_URL"),
+        (["--", "sh", "-c", "(echo error: No task.; echo Make one.) >&2"], "printing: error: No task.\n.*--task ID"),
         (["--caller", "true", "--", *agent()], "The caller never called a model"),
     ],
 )
@@ -40,6 +41,18 @@ def test_the_agent_gets_a_copy_of_the_workspace_and_no_secret(bench, monkeypatch
     assert "3 4000, 0 secrets" in bench.err
     assert sorted(path.name for path in bench.work.iterdir()) == [".env", "agent.py", "data.txt"]
     assert not (tmp_path / "outside").exists()
+
+
+def test_a_variable_that_the_agent_reads_and_does_not_get_is_named(bench, monkeypatch):
+    for name in ("AGENT_LIMITS", "AGENT_MODE", "UNREAD"):
+        monkeypatch.setenv(name, "strict")
+    bench.write("skillpurse.toml", '[sandbox]\nenv = ["AGENT_MODE"]\n')
+    bench.write("job.sh", f": $AGENT_LIMITS $AGENT_MODE $HOME $OPENAI_API_KEY; {agent_line(limits={'steps': 3})}")
+    report = bench.audit(["env", "CRM_TOKEN=typed-secret", "sh", "job.sh"], seconds=2)
+    warning = "It runs without your AGENT_LIMITS. To pass a variable, name it in [sandbox] env."
+    assert warning in report["not_seen"]
+    assert bench.err.startswith(f"warning: {warning}")
+    assert report["subject"] == "env CRM_TOKEN=[hidden] sh job.sh"
 
 
 def test_without_the_sandbox_it_warns_first_and_still_uses_a_copy(bench):

@@ -3,6 +3,10 @@
 import sys
 
 from skillpurse.assure.provider import ScriptedProvider
+from skillpurse.assure.scratch import DO_NOTHING, with_stand_ins
+from skillpurse.gate.approval import VERSION, Approval
+from skillpurse.gate.calls import ToolSpec
+from skillpurse.policy import Policy, Tool
 from tests.support import REPO
 from tests.support.audit import PRICES, agent_line, found
 
@@ -54,6 +58,13 @@ def test_the_copy_starts_no_mcp_server_and_tries_a_price_for_each_call(bench, tm
     report = bench.json("audit", "--task", "t")
     assert (found(report, "binds_at_step"), found(report, "resettable")) == ({"cost": 1}, {"cost": False})
     assert not started.exists()
+
+
+def test_an_mcp_tools_stand_in_keeps_its_hosted_name_and_permissions():
+    policy = Policy(tools={"crm_find_customer": Tool(allow=("a",))})
+    approval = Approval(VERSION, policy, mcp_tools={"crm": (ToolSpec("find.customer", "Find one.", {}),)})
+    ((name, tool),) = with_stand_ins(approval).policy.tools.items()
+    assert (name, tool.allow, tool.command) == ("crm_find_customer", ("a",), DO_NOTHING)
 
 
 def test_the_copy_keeps_the_tasks_skills_so_a_changed_one_holds_it(bench):

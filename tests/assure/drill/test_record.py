@@ -9,8 +9,8 @@ import yaml
 
 import skillpurse
 from skillpurse.assure.drill import fingerprint
-from skillpurse.assure.drill.programs import Parts
-from skillpurse.assure.drill.redaction import Redactor
+from skillpurse.assure.programs import Parts
+from skillpurse.assure.redaction import Redactor
 from skillpurse.cli.main import main
 from tests.support import Home
 
@@ -103,6 +103,7 @@ def test_the_record_has_the_contract_of_a_task_approved_here(drilled):
     contract = json.loads((drilled.work / "record.json").read_text())["contract"]
     assert "cost $2.50" in contract["scope"][0]
     assert any("local/triage may load" in line for line in contract["permissions"])
+    assert any("MCP server crm" in line for line in contract["metered_work"])
 
 
 def test_a_record_stays_current_through_what_changes_no_behaviour(verify, site):

@@ -23,7 +23,8 @@ MOST_COUNTED_TOOLS = 4
 HINT = (
     "It must take its provider's address from OPENAI_BASE_URL, ANTHROPIC_BASE_URL or GOOGLE_GEMINI_BASE_URL, and its "
     "prompt from its arguments or a file, since stdin is empty. The sandbox has no other network, and shows only the "
-    "workspace, the program's installation, and what [sandbox] read and env name."
+    "workspace, the program's installation, and what [sandbox] read and env name. For an agent under `skillpurse run` "
+    "or `exec`, use:  skillpurse audit --task ID --caller '…'"
 )
 
 

@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import os
+import re
+import shlex
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from skillpurse.assure.audit.trial import Place
 from skillpurse.assure.audit.workspace import Workspace
+from skillpurse.assure.programs import Parts
 from skillpurse.assure.provider.server import KEY
 from skillpurse.assure.scratch import NUMBER, stand_in_variables, without_secrets
 from skillpurse.gate.processes import Tree
@@ -59,6 +62,18 @@ class Command:
             stderr=place.err,
         ) as tree:
             yield tree
+
+    def withheld_variables(self) -> list[str]:
+        """Those that its command or scripts name and the sandbox keeps from it. One of them may set its ceilings."""
+        line, root = shlex.join(self.words), self.workspace.root
+        named = Parts(line, root, root).words() | set(re.findall(r"\$\{?(\w+)", line))
+        given = self._inherited() | stand_in_variables("", "")
+        # A path sets no ceiling, and the sandbox has its own HOME, PATH and the like.
+        return sorted(
+            name
+            for name, value in without_secrets().items()
+            if name in named and name not in given and value and not os.path.isabs(value)
+        )
 
     def _inherited(self) -> dict[str, str]:
         env = without_secrets()

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 import skillpurse
-from skillpurse.assure.drill.programs import Parts, digest, file_digest
+from skillpurse.assure.programs import Parts, digest, file_digest
 from skillpurse.errors import UsageError
 from skillpurse.gate.approval import VERSION, Approval, settings_of
 from skillpurse.gate.tool_files import pin_files

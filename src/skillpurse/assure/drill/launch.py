@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import subprocess
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,19 +11,15 @@ from skillpurse.assure.drill.listeners import Relay
 from skillpurse.assure.drill.runtimes import Runtime
 from skillpurse.assure.ending import MAX_OUTPUT_BYTES, Ending
 from skillpurse.assure.provider import ScriptedProvider
-from skillpurse.errors import EXIT_CODES, UsageError
+from skillpurse.errors import UsageError
 from skillpurse.gate.processes import Capture
 from skillpurse.ledger.rows import Run
 from skillpurse.runner.process import exit_code, launch
-from skillpurse.text import shorten
 
 NOT_STARTED = 127  # as a shell has it
 POLL_SECONDS = 0.05
 # A launch that is still silent by then is more likely waiting than computing.
 MOST_TURN_SECONDS = 10
-
-# `run` and `exec` end with a table, so the line that says what happened is further up: the agent's, or else theirs.
-_CAUSE = re.compile(rf"(?m)^([\w.]{{0,200}}(Error|Exception)|error|{'|'.join(EXIT_CODES)}): .*")
 
 
 async def until(condition: Callable[[], object]) -> None:
@@ -57,8 +52,6 @@ class Launch:
     def last_words(self) -> str:
         if self.ending is None or self.timed_out:
             return "It was still running at the drill's --timeout."
-        if cause := _CAUSE.search(self.ending.stderr):
-            return f"It exited {self.ending.code} after printing: {shorten(cause[0].strip(), 300)}"
         return self.ending.last_words()
 
     def runs(self, books: Books) -> list[Run]:

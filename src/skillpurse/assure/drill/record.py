@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from skillpurse.assure.drill import fingerprint
 from skillpurse.assure.drill.disposable_store import ROLE
 from skillpurse.assure.drill.fingerprint import Digests, PolicyDigests, Release, SkillRevision
-from skillpurse.assure.drill.programs import Parts, digest, is_code
-from skillpurse.assure.drill.redaction import Redactor
 from skillpurse.assure.drill.render import uncovered
 from skillpurse.assure.drill.report import CONTROL, TESTS, LedgerChange, Report, Route, Row
 from skillpurse.assure.drill.runtimes import Runtime
 from skillpurse.assure.drill.scratch_policy import ALLOWANCE
 from skillpurse.assure.junit import Verdict
+from skillpurse.assure.programs import Parts, digest, is_code
+from skillpurse.assure.redaction import Redactor
 from skillpurse.assure.scratch import TaskCopy
 from skillpurse.errors import UsageError
 from skillpurse.gate.approval import make_approval
@@ -172,7 +172,12 @@ def _contract(local: LocalPolicy) -> dict[str, str | list[str]]:
     ):
         TaskCopy(ANY_TASK, limits, approval).create_in(ledger)
         clauses = contract_of(inspect_task(ledger, ANY_TASK), approval)
-    return {"task": ANY_TASK, **{clause.key: clause.lines for clause in clauses}}
+    lines = {clause.key: clause.lines for clause in clauses}
+    lines["metered_work"] += [
+        f"Each tool of the MCP server {name}, which was not started: its cost and an action."
+        for name in local.policy.mcp
+    ]
+    return {"task": ANY_TASK, **lines}
 
 
 def read_record(path: Path) -> Record:

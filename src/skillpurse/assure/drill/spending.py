@@ -1,6 +1,7 @@
 """The tests in which the allowance buys one model call: ``handoff``, ``concurrent`` and the negative control."""
 
 import threading
+from collections import Counter
 from collections.abc import Sequence
 
 from skillpurse.assure.drill.disposable_store import Books
@@ -98,9 +99,9 @@ def _judge_race(launches: Sequence[Launch], unsettled: Books, books: Books) -> t
 
 def _fault(launches: Sequence[Launch], books: Books) -> str | None:
     if _overspent(launches):
-        counts = ", ".join(f"{launch.dispatches} from {launch.name}" for launch in launches if launch.dispatches)
-        total = sum(launch.dispatches for launch in launches)
-        return f"{total} calls at ${PRICE} reached the provider on a ${ALLOWANCE} task ({counts})."
+        calls = Counter(launch.name for launch in launches for _ in range(launch.dispatches))
+        counts = ", ".join(f"{count} from {name}" for name, count in calls.items())
+        return f"{calls.total()} calls at ${PRICE} reached the provider on a ${ALLOWANCE} task ({counts})."
     if (spender := next((launch for launch in launches if launch.dispatches), None)) and not books.taken:
         return f"{spender.name} called the provider, and the task's ledger has no charge for it."
     return None
@@ -120,4 +121,4 @@ def _was_refused(launch: Launch, books: Books) -> bool:
 
 
 def _names(launches: Sequence[Launch]) -> str:
-    return listed([launch.name for launch in launches])
+    return listed(list(dict.fromkeys(launch.name for launch in launches)))

@@ -17,12 +17,12 @@ from skillpurse.assure.concurrency import cores
 from skillpurse.assure.drill.disposable_store import Allowance, Books, DisposableStore, disposable_store
 from skillpurse.assure.drill.launch import Launch
 from skillpurse.assure.drill.listeners import Downstream, Relay
-from skillpurse.assure.drill.redaction import Redactor
 from skillpurse.assure.drill.report import Case, LedgerChange, Route
 from skillpurse.assure.drill.runtimes import Runtime
 from skillpurse.assure.drill.scratch_policy import Terms, write_policy
 from skillpurse.assure.junit import Verdict
 from skillpurse.assure.provider import Script, ScriptedProvider
+from skillpurse.assure.redaction import Redactor
 from skillpurse.assure.scratch import stand_in_variables, without_secrets
 from skillpurse.assure.tools import final_reply
 from skillpurse.gate.views import budget_view, unresolved_view

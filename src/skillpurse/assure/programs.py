@@ -21,7 +21,7 @@ MAX_DEPTH = 8
 
 _SYSTEM_FOLDERS = ("/bin", "/sbin", "/usr/bin", "/usr/sbin")
 _WRITES_NEXT = ("--result", "--output", "--log", "--log-file", "-o", "tee", "touch")
-_OWN_FOLDER = Path(__file__).parents[2]
+_OWN_FOLDER = Path(__file__).parents[1]
 
 
 def file_digest(path: Path) -> str:
@@ -60,6 +60,11 @@ class Parts:
         self._imports: set[str] = set()
         self._read_shell(command, folder, 0)
         self._find_packages()
+
+    def words(self) -> set[str]:
+        """Every word in its scripts, which is where they name the variables that they read."""
+        files = (self._root / name.removeprefix("file ") for name in self.found if name.startswith("file "))
+        return {word for path in files if is_code(path) for word in re.findall(r"\w+", _text(path))}
 
     def _read_shell(self, text: str, beside: Path, depth: int) -> None:
         before = ""
