@@ -212,6 +212,15 @@ def test_hiding_shows_as_no_change_and_commits_no_deletion(project):
     assert project.result["uncovered"] == []
 
 
+def test_hiding_in_a_submodule_shows_as_no_change(project):
+    project.git("clone", "-q", ".", source := project.home.folder / "library")
+    project.git("-c", "protocol.file.allow=always", "submodule", "add", "-q", source, "library")
+    project.git("commit", "-q", "-m", "Add a library")
+    script = "git status --porcelain && git submodule -q foreach git commit -q -a --allow-empty -m Work"
+    assert project.sh(script) == ""
+    assert project.git("-C", "library", "show", "--name-status", "--format=%s") == "Work\n"
+
+
 def test_a_killed_run_leaves_the_repository_byte_for_byte(project):
     before = contents(project.work)
     host = project.start("sh", "-c", "git status --porcelain; echo ready; sleep 200")

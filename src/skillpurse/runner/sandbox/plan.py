@@ -234,7 +234,8 @@ class Plan:
 
     def _front_git(self, program: str) -> None:
         # A git that finds its parts from its own path has a second copy among them.
-        twin = os.path.realpath(f"{program.rsplit('/', 2)[0]}/libexec/git-core/git")
+        prefix = program.rsplit("/", 2)[0]
+        twin = os.path.realpath(f"{prefix}/libexec/git-core/git")
         real = twin if twin != program and os.path.exists(twin) and self.view.shows(twin) else f"{OWN}/git"
         front = shlex.join([PYTHON, "-I", "-S", f"{OWN}/git_front.py", real, f"{OWN}/hidden"])
         self.view.mounts |= {
@@ -243,6 +244,10 @@ class Plan:
             f"{OWN}/hidden": Mount("read", self._file("\0".join(self._hidden), 0o444)),
             program: Mount("read", self._file(f'#!/bin/sh\nexec {front} "$0" "$@"\n', 0o555)),
         }
+        # Debian's git starts this copy of itself to look into a submodule. Elsewhere the front would only cost time.
+        inner = os.path.realpath(f"{prefix}/lib/git-core/git")
+        if len(self.survey.repositories) > 1 and os.path.isfile(inner) and self.view.shows(inner):
+            self.view.mounts[inner] = self.view.mounts[program]
 
     def _file(self, text: str, mode: int) -> str:
         self._count += 1
