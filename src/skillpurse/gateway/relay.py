@@ -215,7 +215,7 @@ class Relay:
         if not isinstance(value, dict):
             # What can't be read might be a tool call, or the half of one.
             return self._upstream.hide_key(event), Flow.PASS if whole and not data else Flow.DROP
-        # Anthropic's SDK takes the event's name for a type that is missing, and would find a tool call in it.
+        # A client that goes by the event's name would find a tool call in one whose data has no type.
         flow = self._dialect.read_event(reading, value if "type" in value else value | {"type": wire.event_name(event)})
         if self._hide_usage and "usage" in value:
             if value.pop("usage") and not value.get("choices") and not reading.error:
