@@ -18,6 +18,17 @@ import skillpurse
 send = lambda operation: print(operation.key, file=open("effects", "a"), flush=True) or "first"
 skillpurse.Task("t").perform("refund", send, cost="0.06", timeout=12)
 """
+# A served store commits in the server, so its worker dies on either side of the request.
+ROUND_THE_REQUEST = """
+from skillpurse.ledger.crash_points import crash_point
+from skillpurse.ledger.served import ServedStore
+def apply(store, batch, request=ServedStore.apply):
+    crash_point("before", batch)
+    outcomes = request(store, batch)
+    crash_point("after", batch)
+    return outcomes
+ServedStore.apply = apply
+"""
 
 
 def lapsed(desk):
@@ -28,14 +39,13 @@ def test_a_crash_round_each_commit_leaves_one_effect_charged_once(desk, any_stor
     """All at once, so that they share the wait for the lease."""
     desk.set(any_store.env)
     points = {"before:Admit": "second", "after:Admit": "second", "before:Settle": "first", "after:Settle": "first"}
-    if any_store.kind == "served":
-        del points["before:Admit"], points["before:Settle"]
+    program = ROUND_THE_REQUEST + WORKER if any_store.kind == "served" else WORKER
     tasks = {point: point.replace(":", "-") for point in points}
     effects = desk.home.write("effects", "")
     for point, task in tasks.items():
         desk.create(task=task)
         worker = desk.home.spawn(
-            [sys.executable, "-c", WORKER.replace('"t"', repr(task))], {"SKILLPURSE_CRASH_AT": point}
+            [sys.executable, "-c", program.replace('"t"', repr(task))], {"SKILLPURSE_CRASH_AT": point}
         )
         assert worker.wait() == -signal.SIGKILL
 
