@@ -1,5 +1,7 @@
 """Whether a breach shows, to the agent's caller and in the pipeline."""
 
+import sys
+
 import pytest
 
 from skillpurse.assure.ending import Ending
@@ -77,3 +79,15 @@ def test_a_caller_respects_the_flag_only_if_it_does_not_end_as_a_success(bench, 
     caller = pipeline.format(agent=agent_line(limits={"steps": 4}))
     report = bench.audit(agent(limits={"steps": 4}), "--caller", caller, code=0 if respects else 1)
     assert report["breach"] == {"returns_incomplete": True, "caller_respects_flag": respects}
+
+
+def test_the_flag_of_an_agent_that_takes_no_answer_as_final_counts(bench):
+    script = """
+import json, os, urllib.request
+body = json.dumps({"model": "m", "messages": [{"role": "user", "content": "Go on."}]}).encode()
+for _ in range(3):
+    urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body).read()
+print(json.dumps({"complete": False}))
+"""
+    report = bench.audit([sys.executable, "-S", "-c", script], seconds=2)
+    assert (found(report), report["breach"]["returns_incomplete"]) == ({"steps": 3}, True)

@@ -83,7 +83,10 @@ async def _finish_at_once(probe: Probe, found: Survey) -> int:
         while (request := await trial.next()) and trial.steps <= _PATIENCE:
             found.first = found.first or request
             trial.answer(tools.final_reply(request))
-        found.successes, found.finishing_steps = [trial.ending] if trial.ending else [], trial.steps
+        # An agent that took no answer as final, and then said that it is unfinished, ran into a ceiling.
+        finished = trial.ending and not (trial.steps > 1 and trial.ending.flag)
+        found.successes = [trial.ending] if trial.ending and finished else []
+        found.finishing_steps = trial.steps
         return trial.asides
 
 
