@@ -1,4 +1,4 @@
-"""Reserve-and-commit traffic on one task, synced to SQLite, beside an empty Starlette handler on the same stack."""
+"""Reserve-and-commit traffic on one task, synced to SQLite, beside an empty Starlette handler on uvicorn."""
 
 import argparse
 import contextlib

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skillpurse.ledger import wire
+from skillpurse.runner.listener import connection as server_connection
 from skillpurse.server import auth, http
-from skillpurse.server import connection as server_connection
 from tests.support import wait_until
 from tests.support.servers import ask, chat
 from tests.support.stores import ADMIN_KEY, serve

@@ -10,7 +10,6 @@ import threading
 from types import SimpleNamespace
 
 import httpx
-import uvicorn
 
 from skillpurse.gate import tasks, views
 from skillpurse.gate.gate import Gate
@@ -21,6 +20,7 @@ from skillpurse.ledger.client import Ledger
 from skillpurse.ledger.rows import Operation
 from skillpurse.money import parse_money
 from skillpurse.policy_file import parse_policy
+from skillpurse.runner.listener import Listener
 from tests.support import wait_until
 
 TOKEN = "token-of-this-run-only"
@@ -68,14 +68,10 @@ class Gated:
         self.gate = Gate(LiveRun(self.ledger, "t", "test"), parse_policy(policy), tools)
         self.caller = Caller(self.gate, Upstreams(self.gate.policy.providers, env), **caller or {})
         self.gateway = Gateway(self._resolve, **gateway or {})
-        self._socket = socket.create_server(("127.0.0.1", 0), backlog=2048)
-        self.port = self._socket.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}"
-        options = {"ws": "none", "lifespan": "off", "log_config": None, "timeout_graceful_shutdown": 1}
-        self._server = uvicorn.Server(uvicorn.Config(self.gateway, access_log=False, **options))
+        self.url = None
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
         self._thread.start()
-        wait_until(lambda: self._server.started)
+        self.port = int(wait_until(lambda: self.url).rpartition(":")[2])
         headers = {"authorization": f"Bearer {TOKEN}"}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=60, verify=False, trust_env=False)
 
@@ -83,11 +79,12 @@ class Gated:
         return self.caller if token == TOKEN else None
 
     async def _serve(self):
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._closing, listener = asyncio.get_running_loop(), asyncio.Event(), Listener(self.gateway)
         await self.gate.run.open("digest")
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        await self._server.serve([self._socket])
+        self.url = await listener.on_loopback()
+        await self._closing.wait()
         await self.gateway.close(0)
+        await listener.close()
         self.gate.run.leave()
 
     def inside(self, coroutine):
@@ -118,7 +115,8 @@ class Gated:
 
     def close(self):
         self.http.close()
-        self._server.should_exit = True
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join(60)
 
 

@@ -64,16 +64,13 @@ class Gateway:
             await self._connections.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "websocket":
-            return await _refuse_websocket(scope, send)
-        if scope["type"] != "http":
-            return None
         client = Client(scope, receive, send, self._client_patience)
         path = scope["path"]
         route = find_route(path, client.headers)
         try:
             if client.headers.get(b"upgrade", b"").lower() == b"websocket":
-                raise _no_websocket()
+                # On this status, Codex falls back to plain HTTP at once.
+                raise Refusal(426, "upgrade_refused", "skillpurse doesn't meter WebSockets. Use plain HTTP.")
             caller = await self._identify(client)
             if route:
                 _expect(scope, route.method)
@@ -91,7 +88,6 @@ class Gateway:
         except (Refusal, SkillpurseError) as error:
             refusal = error if isinstance(error, Refusal) else from_error(error, in_full=_is_tools(path))
             await _refuse(client, route.dialect if route else guess_dialect(path, client.headers), refusal)
-        return None
 
     async def _identify(self, client: Client) -> Caller:
         if self._closed:
@@ -177,17 +173,3 @@ async def _refuse(client: Client, dialect: Dialect, refusal: Refusal) -> None:
         await client.write(dialect.error_event(refusal), more=False)
     else:
         await client.reply(refusal.status, [JSON_TYPE, *refusal.headers], wire.encode(dialect.error_body(refusal)))
-
-
-def _no_websocket() -> Refusal:
-    """On this status, Codex falls back to plain HTTP at once."""
-    return Refusal(426, "upgrade_refused", "skillpurse doesn't meter WebSockets. Use plain HTTP.")
-
-
-async def _refuse_websocket(scope: Scope, send: Send) -> None:
-    if "websocket.http.response" not in scope.get("extensions", {}):
-        await send({"type": "websocket.close"})
-        return
-    refusal = _no_websocket()
-    await send({"type": "websocket.http.response.start", "status": refusal.status, "headers": [JSON_TYPE]})
-    await send({"type": "websocket.http.response.body", "body": wire.encode({"error": refusal.error})})

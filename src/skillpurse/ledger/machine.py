@@ -30,11 +30,9 @@ class Rows:
         self._seen: dict[tuple[type[Row], str], Row | None] = {}
 
     def get(self, kind: type[R], key: str) -> R | None:
-        try:
-            return self._seen[kind, key]  # type: ignore[return-value]
-        except KeyError:
-            row = self._seen[kind, key] = self._load(kind, key)
-            return row  # type: ignore[return-value]
+        if (name := (kind, key)) not in self._seen:
+            self._seen[name] = self._load(kind, key)
+        return self._seen[name]  # type: ignore[return-value]
 
     def need(self, kind: type[R], key: str) -> R:
         """A row that another row points to."""
@@ -44,7 +42,8 @@ class Rows:
 
     def put(self, *rows: Row) -> None:
         for row in rows:
-            self._seen[type(row), row.key] = self.changed[type(row), row.key] = row
+            name = type(row), row.key
+            self._seen[name] = self.changed[name] = row
 
 
 class MissingRow(Exception):

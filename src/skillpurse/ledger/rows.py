@@ -1,5 +1,6 @@
 """What the ledger stores. Rows are kept as JSON, so a field may be added with a default, but never renamed."""
 
+from functools import cache
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -32,6 +33,7 @@ class Row(Struct, tag_field="row", omit_defaults=True, kw_only=True):
         return None, 0, None
 
 
+@cache
 def kind_of(row_type: type[Row]) -> str:
     return row_type.__struct_config__.tag  # type: ignore[return-value]
 

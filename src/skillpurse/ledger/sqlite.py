@@ -19,6 +19,8 @@ from skillpurse.ledger.store import Batch, DamagedRow, Scan
 from skillpurse.ledger.transaction import run_batch, scan_sql
 
 APPLICATION_ID = 0x534B5052  # "SKPR"
+CACHE_KIB = 8192  # for the leaves of the key index, which new rows reach at random
+LOG_PAGES = 6000  # between checkpoints, each of which syncs twice more
 LOCK_WAIT_S = 10.0
 QUICK_COMMIT_S = 0.002
 
@@ -161,6 +163,8 @@ class SqliteStore:
             raise Unavailable(f"The store {self.address} is empty.", _RESTORE)
         _patiently(db, "PRAGMA journal_mode = WAL")
         _patiently(db, "PRAGMA synchronous = FULL")
+        _patiently(db, f"PRAGMA cache_size = -{CACHE_KIB}")
+        _patiently(db, f"PRAGMA wal_autocheckpoint = {LOG_PAGES}")
         if version < len(MIGRATIONS):
             _patiently(db, "BEGIN IMMEDIATE")
             _migrate(db, self._version(db))

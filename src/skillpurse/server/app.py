@@ -1,11 +1,10 @@
 """The server's one ASGI app: it picks the part that answers, and counts and logs what happened."""
 
 import time
-from collections.abc import Awaitable, MutableMapping
-from typing import Any
 
 from skillpurse.errors import Unavailable
 from skillpurse.gateway.app import Gateway
+from skillpurse.runner.listener.exchange import STATUS
 from skillpurse.server import http
 from skillpurse.server.agents import Agents
 from skillpurse.server.auth import PRINCIPAL
@@ -29,22 +28,16 @@ class App:
         self.console = Console(site)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status, path = time.perf_counter(), 0, scope["path"]
+        started, path = time.perf_counter(), scope["path"]
         api, part = self._route(path)
-
-        def watched(message: MutableMapping[str, Any]) -> Awaitable[None]:
-            nonlocal status
-            status = status or message["status"]
-            return send(message)
-
         try:
-            await part(scope, receive, watched)
+            await part(scope, receive, send)
         except Exception as error:
             rejected = self._rejection(error)
-            if not status:
-                await http.refuse(watched, rejected)
+            if STATUS not in scope:
+                await http.refuse(send, rejected)
         finally:
-            seconds, who = time.perf_counter() - started, scope.get(PRINCIPAL)
+            seconds, status, who = time.perf_counter() - started, scope.get(STATUS, 0), scope.get(PRINCIPAL)
             self._metrics.observe(who.tenant if who else "", api, status, seconds)
             if status >= 400 or api == "gateway" or self._site.settings.log_every_request:
                 self._site.log.event(

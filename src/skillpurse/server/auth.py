@@ -5,6 +5,7 @@ import ipaddress
 import math
 import time
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import TypeVar
 
 from msgspec import Struct
@@ -57,6 +58,9 @@ class Principal(Struct, frozen=True):
         return not self.tasks or any(fnmatchcase(task, glob) for glob in self.tasks)
 
 
+_digest_of_usual = lru_cache(maxsize=MAX_REMEMBERED)(digest_of)
+
+
 class _Lookup(Struct, frozen=True):
     trusted_until: float
     status: str
@@ -79,7 +83,7 @@ class Authenticator:
         """
         if not secret:
             raise _unauthorized("This server needs a key, and none was given.", _NEW_KEY)
-        digest = digest_of(secret)
+        digest = _digest_of_usual(secret) if len(secret) < 100 else digest_of(secret)
         found = self._by_digest.get(digest)
         if found is None or time.monotonic() >= found.trusted_until:
             found = _remember(self._by_digest, digest, await self._look_up(FindKey(digest=digest)))

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from skillpurse.gateway.client import ASGIApp, Receive, Scope, Send
 from skillpurse.ledger import wire
 from skillpurse.ledger.transaction import encode
+from skillpurse.runner.listener.exchange import ARRIVED
 
 __all__ = [
-    "ARRIVED",
     "MAX_BODY",
     "MAX_DEPTH",
     "ASGIApp",
@@ -28,7 +28,6 @@ __all__ = [
 MAX_BODY = 1 << 20
 MAX_DEPTH = 64
 BODY_PATIENCE_S = 30
-ARRIVED = "skillpurse.arrived"  # in the scope of a request whose whole body is waiting
 
 Headers = Sequence[tuple[bytes, bytes]]
 
@@ -114,8 +113,7 @@ async def reply(
     send: Send, status: int, body: bytes, headers: Headers = (), content_type: bytes = b"application/json"
 ) -> None:
     head = [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), *headers]
-    await send({"type": "http.response.start", "status": status, "headers": head})
-    await send({"type": "http.response.body", "body": body})
+    await send({"type": "http.response.start", "status": status, "headers": head, "body": body})
 
 
 async def refuse(send: Send, rejected: Rejected) -> None:

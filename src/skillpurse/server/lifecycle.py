@@ -6,7 +6,6 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 
-import uvicorn
 import uvloop
 
 from skillpurse import __version__
@@ -14,6 +13,7 @@ from skillpurse.errors import UsageError
 from skillpurse.ledger.client import Ledger
 from skillpurse.ledger.rules.tasks import InspectTenant
 from skillpurse.ledger.store import store_address
+from skillpurse.runner.listener import Listener
 from skillpurse.server import listening
 from skillpurse.server.app import App
 from skillpurse.server.log import Log
@@ -23,7 +23,7 @@ LAST_WORDS_S = 1.0
 
 
 class Server:
-    def __init__(self, site: Site, app: App, http: uvicorn.Server) -> None:
+    def __init__(self, site: Site, app: App, http: Listener) -> None:
         self.site = site
         self.url = site.url
         self.hurry = asyncio.Event()  # set it to end the grace period early
@@ -33,34 +33,31 @@ class Server:
         self._app, self._http = app, http
 
     async def _stop(self) -> None:
-        state = self._http.server_state
+        http = self._http
         self.site.closing.set()
-        self.site.log.event("stopping", in_flight=len(state.tasks))
-        for accepting in self._http.servers:
-            accepting.close()
-        for connection in list(state.connections):
-            connection.shutdown()
+        self.site.log.event("stopping", in_flight=len(http.requests))
+        http.stop_accepting()
         await self._until_answered(self.site.settings.grace_s)
-        abandoned = len(state.tasks)
+        abandoned = len(http.requests)
         await self._app.agents.close()
-        for connection in list(state.connections):
+        for connection in list(http.connections):
             if abandoned:
                 connection.transport.abort()
             else:
                 connection.transport.close()
-        for request in list(state.tasks):
+        for request in list(http.requests):
             request.cancel()
-        if state.tasks:
-            await asyncio.wait(state.tasks, timeout=LAST_WORDS_S)
+        if http.requests:
+            await asyncio.wait(http.requests, timeout=LAST_WORDS_S)
         # A reply that is complete may still wait in a buffer.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LAST_WORDS_S):
-                while any(one.transport.get_write_buffer_size() for one in state.connections):
+                while any(one.transport.get_write_buffer_size() for one in http.connections):
                     await asyncio.sleep(0.01)
         self.site.log.event("stopped", abandoned=abandoned)
 
     async def _until_answered(self, seconds: float) -> None:
-        if requests := self._http.server_state.tasks:
+        if requests := self._http.requests:
             waits = [asyncio.ensure_future(work) for work in (asyncio.wait(set(requests)), self.hurry.wait())]
             await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
             for waiting in waits:

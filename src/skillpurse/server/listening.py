@@ -4,13 +4,10 @@ import errno
 import os
 import socket
 import ssl
-from typing import NoReturn
-
-import uvicorn
+from typing import Any, NoReturn, cast
 
 from skillpurse.errors import UsageError
-from skillpurse.runner.listener import KEEP_ALIVE_S
-from skillpurse.server.connection import Connection
+from skillpurse.runner.listener import Listener
 from skillpurse.server.http import ASGIApp
 from skillpurse.server.site import Settings
 
@@ -19,14 +16,13 @@ def bind(host: str, port: int) -> socket.socket:
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        listening = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=host == "::")
+        listening = socket.create_server(address, family=family, dualstack_ipv6=host == "::")
     except (OSError, ValueError) as error:
         number = getattr(error, "errno", None) or 0
         reason = os.strerror(number) if number > 0 else "no such address"
         port_is_wrong = number in (errno.EADDRINUSE, errno.EACCES)
         fix = "Choose another --port." if port_is_wrong else "Give --host an address of this machine, or 0.0.0.0."
         raise UsageError(f"The server can't listen on {host}, port {port}: {reason}.", fix) from None
-    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listening
 
 
@@ -54,27 +50,10 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
     return context
 
 
-async def listen(
-    app: ASGIApp, listening: socket.socket, tls: ssl.SSLContext | None, settings: Settings
-) -> uvicorn.Server:
-    """uvicorn's own ``serve`` takes over signals and logging, so this starts only its listener."""
-    config = uvicorn.Config(
-        app,
-        interface="asgi3",
-        http=Connection,
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=bool(settings.trusted_proxies),
-        forwarded_allow_ips=list(settings.trusted_proxies),
-        server_header=False,
-        date_header=False,
-        timeout_keep_alive=KEEP_ALIVE_S,
-    )
-    config.load()
-    config.ssl = tls
-    server = uvicorn.Server(config)
-    server.lifespan = config.lifespan_class(config)
-    await server.startup([listening])
-    return server
+async def listen(app: ASGIApp, listening: socket.socket, tls: ssl.SSLContext | None, settings: Settings) -> Listener:
+    if settings.trusted_proxies:
+        from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
+
+        app = cast(ASGIApp, ProxyHeadersMiddleware(cast(Any, app), list(settings.trusted_proxies)))
+    await (listener := Listener(app)).on_socket(listening, tls)
+    return listener

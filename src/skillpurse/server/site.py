@@ -37,6 +37,7 @@ class Site:
         self.tenant = own.tenant
         self.log = log
         self.ledger = lru_cache(maxsize=1024)(partial(Ledger, own.store))
+        self.batcher = own.batcher
         self.auth = Authenticator(own.store, settings.env.get("SKILLPURSE_ADMIN_KEY", "").strip())
         self.closing = asyncio.Event()
         self.loopback = ipaddress.ip_address(bound[0]).is_loopback

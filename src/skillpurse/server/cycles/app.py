@@ -1,6 +1,6 @@
 """The way of every request: route, key, body, handler, reply. It is plain ASGI, since reserving is a hot path."""
 
-import os
+import random
 import re
 import time
 
@@ -18,6 +18,7 @@ MAX_BODY = 256 * 1024
 
 _TRACEPARENT = re.compile(rb"00-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _TRACE_ID = re.compile(rb"(?!0{32})([0-9a-f]{32})")
+_TRACE_HEADERS = (b"traceparent", _TRACEPARENT), (b"x-cycles-trace-id", _TRACE_ID)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -27,7 +28,7 @@ class Cycles:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers: dict[bytes, bytes] = dict(scope["headers"])
-        fresh = os.urandom(28).hex().encode()
+        fresh = b"%056x" % random.getrandbits(224)  # these IDs are no secrets
         request_id, trace_id = b"req_" + fresh[32:], _trace_id(headers) or fresh[:32]
         out = [(b"x-request-id", request_id), (b"x-cycles-trace-id", trace_id)]
         try:
@@ -81,7 +82,7 @@ class Cycles:
 
 def _trace_id(headers: dict[bytes, bytes]) -> bytes | None:
     """A malformed header counts as absent."""
-    for name, pattern in ((b"traceparent", _TRACEPARENT), (b"x-cycles-trace-id", _TRACE_ID)):
+    for name, pattern in _TRACE_HEADERS:
         if name in headers and (found := pattern.fullmatch(headers[name])):
             return found[1]
     return None

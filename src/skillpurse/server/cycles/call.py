@@ -80,7 +80,7 @@ class Call:
             raise Fault.of(denial)
 
     async def submit(self, tenant: str, command: Command[Any]) -> Any:
-        outcome = await self.site.ledger(tenant).submit(command)
+        outcome = await self.site.batcher.submit(tenant, command)
         if isinstance(outcome, Denial):
             raise Fault.of(outcome)
         return outcome
