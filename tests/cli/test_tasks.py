@@ -127,6 +127,11 @@ def test_approve_shows_the_difference_and_a_dry_run_changes_nothing(desk):
     assert "already has this approval" in desk("task", "approve", "t").out
 
 
+def test_replay_settings_on_an_agents_own_tool_get_a_notice(desk):
+    desk.home.policy('[tools.mail]\nonce_per = ["ticket"]')
+    assert "give it a command" in desk("task", "create", "t", "--cost", "1").err
+
+
 def test_a_tenant_limit_binds_across_tasks_and_counts_earlier_spend(desk, any_store):
     desk.set(any_store.env)
     desk.create(task="a")

@@ -15,7 +15,7 @@ from skillpurse.gate.refusals import check_task_id
 from skillpurse.ledger.client import Ledger
 from skillpurse.ledger.rules.tasks import Ceilings
 from skillpurse.policy import CEILINGS, Limits
-from skillpurse.policy_file import load_policy
+from skillpurse.policy_file import LocalPolicy, load_policy
 
 
 @command(
@@ -34,7 +34,7 @@ def create(args: Namespace) -> int:
     limits |= flagged
     if "cost" not in limits:
         raise UsageError("A task needs a cost.", f"Give one:  skillpurse task create {args.task} --cost 0.10")
-    approval = make_approval(local)
+    approval = _approval_of(local)
     ledger.close()
     ledger = Ledger.open(create=True)
     taken = tasks.create_task(ledger, args.task, limits, approval.digest(), approval.document(), tasks.local_person())
@@ -58,6 +58,18 @@ def create(args: Namespace) -> int:
     return 0
 
 
+def _approval_of(local: LocalPolicy) -> Approval:
+    approval = make_approval(local)
+    offered = {spec.hosted_name(server) for server, specs in approval.mcp_tools.items() for spec in specs}
+    for name, tool in local.policy.tools.items():
+        if tool.command is None and name not in offered and (tool.once_per or tool.reconcile):
+            tell(
+                f"notice: [tools.{name}] has no command, so it is the agent's own tool, and nothing keeps it from being "
+                "repeated.\n  For once_per and reconcile to apply, give it a command."
+            )
+    return approval
+
+
 def _from_basis(ledger: Ledger, glob: str) -> Limits:
     from skillpurse.assure.basis import MARGIN, read_basis
 
@@ -78,7 +90,7 @@ def _as_ceilings(limits: Limits) -> Ceilings:
 def approve(args: Namespace) -> int:
     """Give tasks the policy, skill pins and tool files as they are now. New runs use them; ceilings stay."""
     ledger = Ledger.open()
-    names, approval = chosen(ledger, args), make_approval(load_policy())
+    names, approval = chosen(ledger, args), _approval_of(load_policy())
     reports = [_approve(ledger, name, approval, args) for name in names]
     if args.json:
         print_json({"dry_run": args.dry_run, "tasks": reports})
