@@ -64,8 +64,8 @@ def _approval_of(local: LocalPolicy) -> Approval:
     for name, tool in local.policy.tools.items():
         if tool.command is None and name not in offered and (tool.once_per or tool.reconcile):
             tell(
-                f"notice: [tools.{name}] has no command, so it is the agent's own tool, and nothing keeps it from being "
-                "repeated.\n  For once_per and reconcile to apply, give it a command."
+                f"notice: [tools.{name}] has no command, so it is the agent's own tool, and nothing keeps it from "
+                "being repeated.\n  For once_per and reconcile to apply, give it a command."
             )
     return approval
 

@@ -156,6 +156,10 @@ def _run_view(run: Run) -> Json:
 def _operation_view(operation: Operation) -> Json:
     import json
 
+    from skillpurse.gate.prices import MILLION, TOKEN_UNITS
+
+    # As in the policy: tokens by the million, and fees one by one.
+    rates = {name: rate if name in TOKEN_UNITS else rate // MILLION for name, rate in operation.rates.items()}
     return {
         "operation": operation.effect or operation.id,
         "attempt": operation.id,
@@ -172,7 +176,7 @@ def _operation_view(operation: Operation) -> Json:
         "cost": format_money(operation.cost),
         "tokens": operation.tokens,
         "usage": operation.usage,
-        "rates": {name: format_money(rate) for name, rate in operation.rates.items()},
+        "rates": {name: format_money(rate) for name, rate in rates.items()},
         "settled": moment(operation.settled_ms),
         "receipt": json.loads(operation.receipt or "null"),
         "reconciled_by": operation.reconciled_by,

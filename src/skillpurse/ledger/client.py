@@ -60,7 +60,7 @@ class Ledger:
 
     @cached_property
     def tenant(self) -> str:
-        return self.store.own_tenant() or self._named_tenant or "default"
+        return self.store.own_tenant() or ("default" if self._named_tenant is None else self._named_tenant)
 
     @cached_property
     def batcher(self) -> "Batcher":

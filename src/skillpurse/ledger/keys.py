@@ -27,7 +27,7 @@ _REFUSALS = {
 
 
 class _Outside(Ledger):
-    tenant = OUTSIDE
+    tenant = OUTSIDE  # even through a server, which would name the key's own
 
 
 def digest_of(secret: str) -> str:
