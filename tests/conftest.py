@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 def no_real_settings(monkeypatch, tmp_path_factory):
     """No test reaches the developer's own provider, store or cache."""
     for name in list(os.environ):
-        if name.startswith(("SKILLPURSE_", "OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "CYCLES_")):
+        if name == "CI" or name.startswith(("SKILLPURSE_", "OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "CYCLES_")):
             monkeypatch.delenv(name)
     folder = tmp_path_factory.mktemp("user")
     monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))

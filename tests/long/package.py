@@ -14,7 +14,7 @@ import urllib.request
 import venv
 from pathlib import Path
 
-from tests.support import REPO
+from tests.support import IN_CI, REPO
 from tests.support.sandbox import sandbox_starts
 
 
@@ -65,7 +65,7 @@ def check(installed):
     installed.run("demo", "loader", "--html", "loader.html")
     assert "name: " in installed.run("audit", "--print-skill")
     check_console(installed)
-    if sandbox_starts() or os.environ.get("CI") == "true":
+    if sandbox_starts() or IN_CI:
         assert json.loads(installed.run("drill", "--json", "--html", "drill.html"))["passed"]
     else:
         print("  left out: the drill, since bubblewrap can't start here")

@@ -34,9 +34,8 @@ def provider(monkeypatch):
 
 
 @pytest.fixture
-def desk(project, provider, monkeypatch, tmp_path):
+def desk(project, provider):
     """A task that approved two skills."""
-    monkeypatch.setenv("SKILLPURSE_STORE", str(tmp_path / "state" / "ledger.db"))
     project.policy(POLICY)
     project.skill("triage", "Triage support tickets.", "Sort by urgency. See references/levels.md.")
     project.write("internal/triage/references/levels.md", "Outages come first.\n")

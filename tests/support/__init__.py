@@ -12,6 +12,7 @@ import pytest
 
 REPO = Path(__file__).resolve().parents[2]
 SHARED = REPO.parent / "shared"
+IN_CI = os.environ.get("CI") == "true"
 SKILLPURSE = [sys.executable, "-m", "skillpurse"]
 
 
@@ -19,7 +20,7 @@ def need(condition, reason):
     """A missing service skips the test on a laptop and fails it in CI."""
     if condition:
         return
-    if os.environ.get("CI") == "true":
+    if IN_CI:
         pytest.fail(reason)
     pytest.skip(reason)
 

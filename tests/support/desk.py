@@ -67,7 +67,6 @@ class Desk:
         self.home, self.work = home, home.work
         self._monkeypatch, self._capsys = monkeypatch, capsys
         monkeypatch.chdir(home.work)
-        monkeypatch.delenv("CI", raising=False)
         for name in ("STATE", "CACHE"):
             self.set({f"XDG_{name}_HOME": str(home.folder / name.lower())})
         self.set({"SKILLPURSE_STORE": str(home.store)})
