@@ -2,7 +2,7 @@
 
 import pytest
 
-from skillpurse.ledger.rows import COST, Terms
+from skillpurse.ledger.rows import COST, Operation, Terms
 from skillpurse.ledger.rules.books import DAY_MS
 from skillpurse.ledger.rules.cycles.admission import Evaluate, RecordEvent
 from skillpurse.ledger.rules.cycles.budgets import CreateBudget, Freeze
@@ -88,3 +88,18 @@ def test_a_tenants_daily_limit_counts_cycles_clients_and_starts_afresh(books):
 def test_a_freeze_that_the_store_applies_twice_succeeds_both_times(books):
     freeze = Freeze(scope=TASK, unit=COST, id="f", by="test", frozen=True)
     assert [books.apply(freeze).status for _ in range(2)] == ["FROZEN"] * 2
+
+
+def test_like_charges_within_a_millisecond_share_a_log_entry(books):
+    def charge(key, name):
+        books.apply(RecordEvent(**ASKED | {"key": key}, amount=3, action=Action("llm.x", name), usage={"input": 10}))
+
+    for key, name in (("1", "small"), ("2", "small"), ("2", "small"), ("3", "large")):
+        charge(key, name)
+    books.now += 1
+    charge("4", "large")
+    assert [(one.name, one.cost, one.usage) for one in books.every(Operation)] == [
+        ("small", 6, {"input": 20, "charges": 2}),
+        ("large", 3, {"input": 10, "charges": 1}),
+        ("large", 3, {"input": 10, "charges": 1}),
+    ]

@@ -3,7 +3,7 @@
 from typing import get_args
 
 from skillpurse.ledger.machine import Rows
-from skillpurse.ledger.rows import COST, TOKENS, Account, Budget, Operation
+from skillpurse.ledger.rows import COST, TOKENS, Account, Budget, Operation, OperationKind
 from skillpurse.ledger.rules import books
 from skillpurse.ledger.rules.cycles.outcomes import Denial
 from skillpurse.ledger.rules.cycles.rows import Action, Overage, Standing, Tenant, Unit
@@ -164,27 +164,37 @@ def enter(
         if account.calendar and is_cost:
             books.enter_in_calendar(account, charged, now)
         if account.task:
-            # Numbered first, so that new rows land side by side in an index, and a commit writes fewer pages.
-            entry = f"{account.next_seq(now):09d}.{id}"
-            operation = Operation(
-                key=f"{account.task}/{entry}",
-                task=account.task,
-                id=entry,
-                seq=account.seq,
-                at_ms=now,
-                run="cycles",
-                runtime="cycles",
-                host=by,
-                kind="model" if action.kind.startswith("llm.") else "tool",
-                name=action.name,
-                state="settled",
-                hold_cost=held * is_cost,
-                hold_tokens=held * (not is_cost),
-                cost=charged * is_cost,
-                tokens=charged * (not is_cost),
-                usage=usage,
-                reported=True,
-                settled_ms=now,
-            )
-            rows.put(operation)
-            books.enter_in_tally(rows, operation, True, operation.cost, operation.tokens, now)
+            entry = _entry(rows, account, account.task, now, id, by, action)
+            cost, tokens = (charged, 0) if is_cost else (0, charged)
+            entry.cost += cost
+            entry.tokens += tokens
+            entry.hold_cost += held * is_cost
+            entry.hold_tokens += held * (not is_cost)
+            for name, count in (*usage.items(), ("charges", 1)):
+                entry.usage[name] = entry.usage.get(name, 0) + count
+            rows.put(entry)
+            books.enter_in_tally(rows, entry, True, cost, tokens, now)
+
+
+def _entry(rows: Rows, account: Account, task: str, now: int, id: str, by: str, action: Action) -> Operation:
+    """Like charges that follow one another within a millisecond share an entry, so a hot task writes few."""
+    kind: OperationKind = "model" if action.kind.startswith("llm.") else "tool"
+    last = rows.get(Operation, f"{task}/{account.seq:09d}.cycles") if account.active_ms == now else None
+    if last and (last.at_ms, last.host, last.kind, last.name) == (now, by, kind, action.name):
+        return last
+    seq = account.next_seq(now)
+    return Operation(
+        key=f"{task}/{seq:09d}.cycles",
+        task=task,
+        id=id,
+        seq=seq,
+        at_ms=now,
+        run="cycles",
+        runtime="cycles",
+        host=by,
+        kind=kind,
+        name=action.name,
+        state="settled",
+        reported=True,
+        settled_ms=now,
+    )
