@@ -2,13 +2,17 @@
 
 import os
 import shutil
+import stat
 from pathlib import Path
+from typing import IO
 
 from skillpurse.errors import Unavailable
 from skillpurse.gate.processes import memory_file
 from skillpurse.runner.sandbox import OR_UNSANDBOXED, Wrapper, seccomp
 from skillpurse.runner.sandbox.view import View, within
 
+COPIED = ("/etc/", "/run/skillpurse/")
+MAX_COPY_BYTES = 256 << 10
 INSTALL = {
     "debian": "sudo apt-get install bubblewrap",
     "ubuntu": "sudo apt-get install bubblewrap",
@@ -37,7 +41,7 @@ class Bubblewrap:
 
     def wrap(self, view: View) -> Wrapper:
         words = ["--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--die-with-parent", "--as-pid-1"]
-        files = []
+        files: list[IO[bytes]] = []
         if rules := seccomp.program():
             files.append(memory_file(rules))
             words += ["--seccomp", str(files[0].fileno())]
@@ -52,7 +56,14 @@ class Bubblewrap:
                 # A mount point can't be moved, even where its mount is buried under a second bind. In plain view it
                 # would also make the folder another device, into which no file can be renamed.
                 words += ["--bind", source, path, *(word for folder in pins[path] for word in ("--tmpfs", folder))]
-            if source:
+            # bwrap reads the whole table of mounts again for each, so it gets none that can be spared.
+            top, above = view.governing(os.path.dirname(path))
+            if (kind, source) == ("read", path) and above == ("read", top):
+                continue
+            if kind == "read" and top == "/" and path.startswith(COPIED) and (copy := _small_file(source)):
+                files.append(copy)
+                words += ["--file", str(copy.fileno()), path]
+            elif source:
                 words += ["--bind" if kind == "write" else "--ro-bind", source, path]
             else:
                 words += ["--tmpfs", path]
@@ -70,6 +81,16 @@ class Bubblewrap:
             f"The sandbox (bubblewrap) could not start: {output.rstrip('.')}. Nothing ran.",
             f"{_remedy(output)}\n  {OR_UNSANDBOXED}",
         )
+
+
+def _small_file(path: str) -> IO[bytes] | None:
+    """Open, if a plain copy can stand for it."""
+    try:
+        status = os.stat(path)
+        plain = stat.S_ISREG(status.st_mode) and status.st_mode & 0o555 == 0o444
+        return open(path, "rb", 0) if plain and status.st_size <= MAX_COPY_BYTES else None
+    except OSError:
+        return None
 
 
 def _remedy(output: str) -> str:
