@@ -45,11 +45,12 @@ class Project:
             sys.exit(done.stderr)
         return time.perf_counter() - started
 
-    def medians(self, rounds: int) -> tuple[float, float]:
+    def medians(self, rounds: int) -> tuple[float, float, float]:
+        """Both times and their ratio, which is taken within each round, since a machine's speed drifts."""
         ways = (("--no-sandbox",), ())
         times = [[self.run("exec", "--task", "bench", *way, "--", "true") for way in ways] for _ in range(rounds + 1)]
         bare, confined = map(statistics.median, zip(*times[1:], strict=True))  # the first round fills the caches
-        return bare, confined
+        return bare, confined, statistics.median(second / first for first, second in times[1:])
 
 
 def main() -> int:
@@ -63,8 +64,8 @@ def main() -> int:
     met = True
     for name, files in cases.items():
         with tempfile.TemporaryDirectory(prefix="skillpurse-bench-") as folder:
-            bare, confined = Project(Path(folder), files).medians(1 if quick else 21)
-        ratio, bound = confined / bare, files <= 2_000
+            bare, confined, ratio = Project(Path(folder), files).medians(1 if quick else 31)
+        bound = files <= 2_000
         met &= ratio <= MOST_RATIO or not bound
         must = f"<= {MOST_RATIO}" if bound else "-"
         print(f"{name:<30}{bare * 1000:>11.0f} ms{confined * 1000:>7.0f} ms{ratio:>8.2f}  {must}", flush=True)

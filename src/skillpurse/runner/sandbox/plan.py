@@ -6,6 +6,7 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from skillpurse.errors import UsageError
@@ -48,12 +49,16 @@ class Plan:
             self.view.show(typed)
         self.survey = Survey({folder.split("/")[0] for folder in wanted.skill_folders})
         self.guard = Guard(self.view, self.survey, self.scratch)
-        self._hide_home(granted)
-        sources = self._show_installation(command)
-        self._hide_private()
-        self.survey.walk([*granted, *sources], skip=set(self._hidden))
+        # A repository above the workspace is not shown, but it may keep its hooks here.
+        around = list(git.around(self.workspace)) or [f"{self.workspace}/.git"]
+        with ThreadPoolExecutor(1) as meanwhile:
+            asking_git = meanwhile.submit(git.settings, self.guard.git, os.path.dirname(around[0]))
+            self._hide_home(granted)
+            sources = self._show_installation(command)
+            self._hide_private()
+            self.survey.walk([*granted, *sources], skip=set(self._hidden))
         self._hide_found(granted)
-        config = self._protect_repositories()
+        self._protect_repositories(around, config := asking_git.result() or [])
         self._cover_skills()
         self._protect_trusted()
         self._furnish(config)
@@ -138,12 +143,9 @@ class Plan:
         self._hidden.append(path)
         return True
 
-    def _protect_repositories(self) -> list[git.Setting]:
-        """Returns git's configuration for the workspace."""
-        # A repository above the workspace is not shown, but it may keep its hooks here.
-        around = list(git.around(self.workspace)) or [f"{self.workspace}/.git"]
+    def _protect_repositories(self, around: list[str], config: list[git.Setting]) -> None:
+        """``config`` is git's in the nearest of the repositories ``around`` the workspace."""
         nearest = os.path.dirname(around[0])
-        config = git.settings(self.guard.git, nearest) or []
         own, common = git.folders(f"{self.workspace}/.git")
         if os.path.exists(f"{own}/HEAD") and git.belongs_to(own, self.workspace, config):
             self.view.show(common, writable=True)
@@ -157,7 +159,6 @@ class Plan:
             for path in git.obeyed(repository, local):
                 if not within(self.workspace, os.path.realpath(path)):
                     self.guard.protect(path)
-        return config
 
     def _cover_skills(self) -> None:
         if self.wanted.skills is None:
