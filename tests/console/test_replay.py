@@ -1,4 +1,5 @@
 import contextlib
+import time
 
 import pytest
 
@@ -32,6 +33,7 @@ def test_a_run_is_replayed_against_the_ceilings_as_they_stood_then(ledger):
     second.call("model", "0.04", hold="0.06")
     second.call("model", "0.06")
     second.finish()
+    time.sleep(0.002)  # what shares the run's last millisecond counts as during it
     tasks.fund_task(ledger, "job", {"cost": 10**8}, "test")
     Worker(ledger, "job").call("model", "0.50")
     before = "$0.03 by other runs"
@@ -82,7 +84,10 @@ def test_an_unknown_outcome_stays_on_hold_until_it_is_reconciled(ledger):
 
 
 @pytest.mark.parametrize("reach", [4, 100])
-def test_a_long_run_sums_up_its_start_and_still_ends_at_its_totals(ledger, monkeypatch, reach):
+@pytest.mark.parametrize("in_one_millisecond", [False, True])
+def test_a_long_run_sums_up_its_start_and_still_ends_at_its_totals(ledger, monkeypatch, reach, in_one_millisecond):
+    if in_one_millisecond:
+        monkeypatch.setattr(time, "time_ns", lambda now=time.time_ns(): now)  # noqa: B008
     monkeypatch.setattr(replay, "MAX_OPERATIONS", 2)
     monkeypatch.setattr(replay, "REACH", reach)
     worker = Worker(ledger, "job")

@@ -96,7 +96,7 @@ def _summary(run: Run, own: list[Operation]) -> Iterator[Move]:
     if own and (earlier := begun - min(len(own), MAX_OPERATIONS)) > 0:
         first = own[-MAX_OPERATIONS:][0]
         detail = f"A replay shows a run's last {MAX_OPERATIONS} one by one. The CSV has them all."
-        yield Move(first.at_ms, first.seq - 1, None, Event("Earlier", "plain", counted(earlier, "operation"), detail))
+        yield Move(first.at_ms, first.seq, None, Event("Earlier", "plain", counted(earlier, "operation"), detail))
 
 
 def _moves(books: Books, operation: Operation, run: Run, end_ms: int, *, told: bool) -> Iterator[Move]:
