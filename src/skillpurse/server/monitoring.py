@@ -3,7 +3,6 @@
 import asyncio
 
 from skillpurse.errors import Unavailable
-from skillpurse.ledger.batcher import batcher_for
 from skillpurse.ledger.rows import Account
 from skillpurse.ledger.rules.keys import OUTSIDE, FindKey
 from skillpurse.ledger.rules.tasks import InspectTenant
@@ -34,7 +33,7 @@ class Monitoring:
     async def _ready(self) -> bool:
         try:
             async with asyncio.timeout(STORE_PATIENCE_S):
-                await batcher_for(self._site.store).submit(OUTSIDE, FindKey())
+                await self._site.batcher.submit(OUTSIDE, FindKey())
         except (Unavailable, TimeoutError):
             return False
         return not self._site.closing.is_set()

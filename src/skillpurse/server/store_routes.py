@@ -6,7 +6,6 @@ from typing import Annotated, Any, Union
 import msgspec
 
 from skillpurse.ledger import backup, wire
-from skillpurse.ledger.batcher import batcher_for
 from skillpurse.ledger.machine import Command, Refused
 from skillpurse.ledger.rules.keys import CreateKey, RevokeKey
 from skillpurse.ledger.store import Scan
@@ -27,7 +26,7 @@ _scan = msgspec.json.Decoder(Scan)
 class StoreRoutes:
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._batcher = batcher_for(site.store)
+        self._batcher = site.batcher
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = scope["path"].removeprefix(wire.ROOT)

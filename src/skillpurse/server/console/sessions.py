@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from skillpurse.gate.tasks import local_person
-from skillpurse.ledger.batcher import batcher_for
 from skillpurse.ledger.machine import Command, Done, Rows
 from skillpurse.ledger.rows import Row
 from skillpurse.ledger.rules.keys import OUTSIDE
@@ -113,14 +112,14 @@ class Sessions:
             if self._by_link.get(_digest(secret), 0) < time.time():
                 return None
             return Visitor(self._site.tenant, "setup", "one-time link", f"{local_person()} (console)", csrf=csrf)
-        if not await batcher_for(self._site.store).submit(OUTSIDE, HasSession(key=key, digest=_digest(secret))):
+        if not await self._site.batcher.submit(OUTSIDE, HasSession(key=key, digest=_digest(secret))):
             return None
         principal = await self._site.auth.by_id(key)
         return visitor_of(principal, csrf) if principal else None
 
     async def _set(self, key: str, secret: str, lasts_s: int) -> None:
         command = SetSession(key=key, digest=_digest(secret), lasts_ms=lasts_s * 1000)
-        await batcher_for(self._site.store).submit(OUTSIDE, command)
+        await self._site.batcher.submit(OUTSIDE, command)
 
 
 def visitor_of(principal: Principal, csrf: str = "") -> Visitor | None:
