@@ -11,7 +11,7 @@ from skillpurse.ledger.rules.admission import Admit, Admitted, Stretch
 from skillpurse.ledger.rules.runs import OpenRun, Renew
 from skillpurse.ledger.rules.settlement import Settle
 from skillpurse.ledger.rules.tasks import CreateTask, Inspect, LimitTenant
-from tests.simulation.world import MemoryStore
+from tests.support.memory_store import MemoryStore
 
 RUN = {"task": "t", "run": "r"}
 
@@ -22,7 +22,7 @@ def at(*date):
 
 class Books:
     def __init__(self, *, implicit=True, **ceilings):
-        self.store, self.now, self.ids = MemoryStore(), at(2027, 1, 30, 12), map(str, count())
+        self.store, self.now, self.ids = MemoryStore("team"), at(2027, 1, 30, 12), map(str, count())
         self(CreateTask(task="t", id="made", by="test", ceilings=ceilings, digest="d", document=""))
         self(OpenRun(**RUN, runtime="test", host="here", implicit=implicit, beat_ms=1000))
 

@@ -9,43 +9,17 @@ from skillpurse.ledger.rules.admission import Action, Admit, Admitted, Charge, S
 from skillpurse.ledger.rules.runs import FinishRun, OpenRun, Renew
 from skillpurse.ledger.rules.settlement import Reconcile, Settle
 from skillpurse.ledger.rules.tasks import CreateTask, Fund, LimitTenant, SetState
-from skillpurse.ledger.transaction import decoder, run_batch
 from tests.simulation.judge import Judge
+from tests.support.memory_store import MemoryStore
 
 TENANT = "team"
 TURNS = 250
 
 
-class MemoryStore:
-    """Rows go through JSON as in the real stores, so a change that a rule forgets to put is lost here too."""
-
-    def __init__(self):
-        self.bodies = {}
-        self.due = {}
-
-    def apply(self, commands, now):
-        def due(tenant, now):
-            return [key[1:] for key, at in sorted(self.due.items(), key=lambda entry: entry[1]) if at < now]
-
-        outcomes, writes = run_batch([(TENANT, one) for one in commands], now, lambda *key: self.bodies.get(key), due)
-        for tenant, kind, key, _, _, due_ms, body in writes.whole:
-            self.bodies[tenant, kind, key] = body
-            self.due.pop((tenant, kind, key), None)
-            if due_ms is not None:
-                self.due[tenant, kind, key] = due_ms
-        for body, *key in writes.bodies:
-            self.bodies[tuple(key)] = body
-        return outcomes
-
-    def get(self, kind, key):
-        body = self.bodies.get((TENANT, kind_of(kind), key))
-        return body and decoder(kind)(body)
-
-
 class World:
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.store, self.judge = MemoryStore(), Judge()
+        self.store, self.judge = MemoryStore(TENANT), Judge()
         self.now = self.latest = 1_800_000_000_000
         self.ids = 0
         self.sent = []

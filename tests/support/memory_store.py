@@ -1,0 +1,33 @@
+"""The ledger's rules on rows in memory, at whatever time a test names."""
+
+from skillpurse.ledger.rows import kind_of
+from skillpurse.ledger.transaction import decoder, run_batch
+
+
+class MemoryStore:
+    """Rows go through JSON as in the real stores, so a change that a rule forgets to put is lost here too."""
+
+    def __init__(self, tenant):
+        self.tenant = tenant
+        self.bodies = {}
+        self.due = {}
+
+    def apply(self, commands, now):
+        def due(tenant, now):
+            return [key[1:] for key, at in sorted(self.due.items(), key=lambda entry: entry[1]) if at < now]
+
+        outcomes, writes = run_batch(
+            [(self.tenant, one) for one in commands], now, lambda *key: self.bodies.get(key), due
+        )
+        for tenant, kind, key, _, _, due_ms, body in writes.whole:
+            self.bodies[tenant, kind, key] = body
+            self.due.pop((tenant, kind, key), None)
+            if due_ms is not None:
+                self.due[tenant, kind, key] = due_ms
+        for body, *key in writes.bodies:
+            self.bodies[tuple(key)] = body
+        return outcomes
+
+    def get(self, kind, key):
+        body = self.bodies.get((self.tenant, kind_of(kind), key))
+        return body and decoder(kind)(body)
