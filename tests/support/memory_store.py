@@ -21,20 +21,18 @@ class MemoryStore:
 
         def due(tenant, now):
             overdue = [key for key, at in self.due.items() if at < now]
-            self.found_due = [key[1:] for key in sorted(overdue, key=self.due.get)]
+            self.found_due = [key[1:] for key in sorted(sorted(overdue), key=self.due.get)]
             return self.found_due
 
-        outcomes, writes = run_batch(
-            [(self.tenant, one) for one in commands], reading, lambda *key: self.bodies.get(key), due
-        )
+        outcomes, writes = run_batch([(self.tenant, one) for one in commands], reading, self.bodies.get, due)
         for line in writes.whole:
             name, due_ms = line[:3], line[5]
             self.bodies[name], self.indexed[name] = line[6], line
             self.due.pop(name, None)
             if due_ms is not None:
                 self.due[name] = due_ms
-        for body, tenant, kind, key in writes.bodies:
-            self.bodies[tenant, kind, key] = body
+        for line in writes.bodies:
+            self.bodies[line[:3]] = line[6]
         for key in writes.deleted:
             self.bodies.pop(key, None)
             self.due.pop(key, None)

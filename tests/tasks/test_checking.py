@@ -76,6 +76,7 @@ def fill(desk):
     with contextlib.closing(Ledger.open()) as ledger:
         ledger.apply(OpenRun(task="t", run="r", runtime="test", host="here"))
         ledger.apply(Admit(task="t", run="r", id="held", kind="model", name="m", cost=8))
+    desk("task", "pause", "t")  # which moves the tail into the table, where the rows are broken
 
 
 def test_each_way_of_breaking_the_books_is_found(desk):

@@ -8,7 +8,7 @@ A rule does no I/O and reads no clock. It checks first and moves money only once
 
 from collections.abc import Callable, Iterable
 from enum import StrEnum, auto
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, ClassVar, Generic, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -149,6 +149,9 @@ class Refused(Answer, frozen=True):
 
 class Command(Struct, Generic[Outcome], frozen=True, kw_only=True, tag=True, tag_field="command", omit_defaults=True):
     """Applying a command twice is the same as applying it once, so a retry is harmless."""
+
+    # It comes with each call. It erases nothing, and its outcome shares nothing with a row that a rule may change.
+    is_routine: ClassVar[bool] = False
 
     def apply(self, rows: Rows, now: int) -> Outcome:
         raise NotImplementedError

@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, ClassVar, Literal, TypeVar
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -72,6 +72,8 @@ class Uncertain(Answer, frozen=True):
 
 class _Request(InRun, frozen=True, kw_only=True):
     """What a run asks for, under an ID."""
+
+    is_routine: ClassVar[bool] = True
 
     id: Id
     key_id: str = ""  # the key that asks. A served store fills it in.

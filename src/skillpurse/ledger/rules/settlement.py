@@ -1,7 +1,7 @@
 """How an operation ends: by its own run's report, which comes once, or by reconciliation. And adjusting its charge."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
@@ -27,6 +27,8 @@ _EVENTS: dict[Report, OperationEvent] = {
 
 
 class Settle(InRun, frozen=True, kw_only=True):
+    is_routine: ClassVar[bool] = True
+
     id: Id
     report: Report
     cost: Amount = 0

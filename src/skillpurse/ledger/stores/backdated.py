@@ -3,9 +3,9 @@
 from typing import Any
 
 from skillpurse.ledger.clock import ClockReading
-from skillpurse.ledger.lines import Line
+from skillpurse.ledger.lines import Line, StoredName
 from skillpurse.ledger.stores.store import Batch
-from skillpurse.ledger.stores.transaction import StoredName, run_batch
+from skillpurse.ledger.stores.transaction import run_batch
 
 
 class BackdatedStore:
@@ -18,11 +18,8 @@ class BackdatedStore:
     def apply(self, batch: Batch) -> list[Any]:
         reading = ClockReading(self.now_ms, "backdated", self.now_ms)
         outcomes, writes = run_batch(batch, reading, self._load, lambda tenant, steady_ms: ())
-        for line in writes.whole:
+        for line in writes.whole + writes.bodies:
             self._lines[line[:3]] = line
-        for body, tenant, kind, key in writes.bodies:
-            line = self._lines[tenant, kind, key]
-            self._lines[tenant, kind, key] = (*line[:6], body, line[7])
         for name in writes.deleted:
             self._lines.pop(name, None)
         return outcomes
@@ -33,6 +30,6 @@ class BackdatedStore:
     def lines(self) -> list[Line]:
         return [self._lines[name] for name in sorted(self._lines)]
 
-    def _load(self, tenant: str, kind: str, key: str) -> str | None:
-        line = self._lines.get((tenant, kind, key))
+    def _load(self, name: StoredName) -> str | None:
+        line = self._lines.get(name)
         return line[6] if line else None

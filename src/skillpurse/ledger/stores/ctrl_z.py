@@ -4,12 +4,14 @@ SIGTSTP stops every thread, whichever one receives it, so blocking it in the thr
 It gets a handler, which Python runs in the main thread. A program that handles or ignores SIGTSTP itself is left alone.
 """
 
-import contextlib
 import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 MAX_DELAY_S = 10.0
 
@@ -24,17 +26,15 @@ def install() -> None:
         signal.signal(signal.SIGTSTP, _on_ctrl_z)
 
 
-@contextlib.contextmanager
-def deferred() -> Iterator[None]:
-    """Ctrl-Z takes effect only after this block, which must be short."""
+def after(work: Callable[[], T]) -> T:
+    """Ctrl-Z takes effect only after this work, which must be short."""
     thread = threading.get_ident()
     if thread in _inside:
-        yield
-        return
+        return work()
     try:
         with _entrance:
             _inside.add(thread)
-        yield
+        return work()
     finally:
         _inside.discard(thread)
         if _main_must_stop.is_set() and threading.current_thread() is threading.main_thread():

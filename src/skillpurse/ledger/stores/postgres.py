@@ -18,7 +18,7 @@ import psycopg
 from skillpurse.errors import Outage
 from skillpurse.ledger.clock import read_remote
 from skillpurse.ledger.crash_points import crash_point
-from skillpurse.ledger.lines import Line
+from skillpurse.ledger.lines import Line, StoredName
 from skillpurse.ledger.machine import MissingRow
 from skillpurse.ledger.rows import Account, DailySpend, LabelAccount, Tally, kind_of
 from skillpurse.ledger.stores import ctrl_z
@@ -29,7 +29,7 @@ from skillpurse.ledger.stores.postgres_connection import Connection, Pool
 from skillpurse.ledger.stores.postgres_schema import as_json
 from skillpurse.ledger.stores.scans import TENANTS_WITH_KIND, LapseOnly, scan_rows
 from skillpurse.ledger.stores.store import VERSION, Batch, DamagedRow, Dump, Scan, check_version, only_reads
-from skillpurse.ledger.stores.transaction import StoredName, Writes, likely_rows, run_batch
+from skillpurse.ledger.stores.transaction import Writes, likely_rows, run_batch
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ _LOCK = f"SELECT pg_advisory_xact_lock({schema.LOCKS}, %s);"
 _NOW = "SELECT version, (extract(epoch FROM clock_timestamp()) * 1000)::bigint FROM skillpurse_format;"
 # With no upper bound, it would walk the dead index entries of every hold that ended before it was due.
 _FIRST_DUE = "SELECT due_ms FROM skillpurse_ledger WHERE tenant = %s AND due_ms < %s ORDER BY due_ms LIMIT 1;"
-_DUE = "SELECT kind, key, body FROM skillpurse_ledger WHERE tenant = %s AND due_ms < %s ORDER BY due_ms;"
+_DUE = "SELECT kind, key, body FROM skillpurse_ledger WHERE tenant = %s AND due_ms < %s ORDER BY due_ms, 1, 2;"
 _LOAD = """SELECT (SELECT body FROM skillpurse_ledger WHERE tenant = e->>0 AND kind = e->>1 AND key = e->>2)
     FROM jsonb_array_elements(%s) WITH ORDINALITY AS wanted (e, n) ORDER BY n;"""
 # The bodies come apart from the other columns, one to a line, which spares escaping them and parsing that.
@@ -177,10 +177,13 @@ class PostgresStore:
         return outcomes
 
     def _write(self, batch: Batch, db: Connection) -> list[Any]:
-        with ctrl_z.deferred():
+        def transaction() -> list[Any]:
             outcomes, writes = self._begin_and_run(db, batch)
             statements, values = _statements_for(writes)
             db.run(statements + "COMMIT", *values)
+            return outcomes
+
+        outcomes = ctrl_z.after(transaction)
         crash_point("after", batch)
         return outcomes
 
@@ -213,8 +216,8 @@ class PostgresStore:
                 bodies = db.run(_LOAD, as_json(wanted))[-1]
                 loaded.update((name, body) for name, (body,) in zip(wanted, bodies, strict=True))
 
-        def load(tenant: str, kind: str, key: str) -> str | None:
-            if (name := (tenant, kind, key)) not in loaded:
+        def load(name: StoredName) -> str | None:
+            if name not in loaded:
                 fetch([name])
             read.add(name)
             return loaded.get(name)
@@ -234,8 +237,7 @@ class PostgresStore:
     def _find_tables(self, db: Connection) -> bool:
         """Make them if there are none. Returns False if they need an upgrade, or are getting one."""
         if not self._has_tables:
-            with ctrl_z.deferred():
-                self._has_tables = schema.make_tables_if_absent(db, self.address) == VERSION
+            self._has_tables = ctrl_z.after(partial(schema.make_tables_if_absent, db, self.address)) == VERSION
         return self._has_tables
 
     def _upgrade(self) -> None:
@@ -264,14 +266,11 @@ def _statements_for(writes: Writes) -> tuple[str, list[str]]:
     """With their values. A body is compact JSON, so it has no line break."""
     statements = ""
     values: list[str] = []
-    if writes.whole:
-        statements += _WRITE
-        values.append(as_json([(*first_columns, at_ms) for *first_columns, _, at_ms in writes.whole]))
-        values.append("\n".join(body for *_, body, _ in writes.whole))
-    if writes.bodies:
-        statements += _WRITE_BODIES
-        values.append(as_json([(*name, None, 0, None, None) for _, *name in writes.bodies]))
-        values.append("\n".join(body for body, *_ in writes.bodies))
+    for statement, lines in ((_WRITE, writes.whole), (_WRITE_BODIES, writes.bodies)):
+        if lines:
+            statements += statement
+            values.append(as_json([(*line[:6], line[7]) for line in lines]))
+            values.append("\n".join([line[6] for line in lines]))
     if writes.deleted:
         statements += _DELETE
         values.append(as_json(writes.deleted))

@@ -1,12 +1,13 @@
 """Scanning a SQL store without writing to it.
 
 Only a transaction that writes makes a lapse last. So a scan works out the lapses that are due, in memory, and lays
-the rows that they change over the stored ones.
+the rows that they change over the stored ones. SQLite's tail is laid over them in the same way.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from skillpurse.ledger.lines import Line
 from skillpurse.ledger.machine import Query, Rows
 from skillpurse.ledger.stores.store import Scan
 from skillpurse.ledger.stores.transaction import Writes
@@ -17,9 +18,11 @@ TENANTS_WITH_KIND = """WITH RECURSIVE found(name) AS (
     UNION ALL SELECT (SELECT min(tenant) FROM skillpurse_ledger WHERE tenant > name) FROM found WHERE name IS NOT NULL
 ) SELECT name FROM found
 WHERE (SELECT min(key) FROM skillpurse_ledger WHERE tenant = name AND kind = ?) IS NOT NULL"""
-_OLD_ENTRIES = """SELECT body FROM skillpurse_ledger
+_OLD_ENTRIES = """SELECT at_ms, kind || '/' || key, body FROM skillpurse_ledger
     WHERE tenant = ? AND at_ms < ? AND at_ms >= ? AND (at_ms > ? OR kind || '/' || key > ?)
     ORDER BY at_ms, kind || '/' || key LIMIT ?"""
+
+Select = Callable[[str, list[object]], list[Any]]
 
 
 class LapseOnly(Query[None], frozen=True):
@@ -29,24 +32,31 @@ class LapseOnly(Query[None], frozen=True):
         return None
 
 
-def scan_rows(tenant: str, scan: Scan, lapsed: Writes, select: Callable[[str, list[object]], list[Any]]) -> list[str]:
+def scan_rows(tenant: str, scan: Scan, lapsed: Writes, select: Select, tail: Iterable[Line] = ()) -> list[str]:
     """``lapsed`` is what ``LapseOnly`` would write, and ``select`` runs a query on the same snapshot."""
     if scan.before_ms is not None:
-        return [body for (body,) in select(_OLD_ENTRIES, _old_entries_values(tenant, scan))]
-    in_place = {key: body for body, _, kind, key in lapsed.bodies if kind == scan.kind}
-    moved = {key: (group, rank, body) for _, kind, key, group, rank, _, body, _ in lapsed.whole if kind == scan.kind}
-    gone = moved.keys() | {key for _, kind, key in lapsed.deleted if kind == scan.kind}
-    stored = select(*_scan_sql(tenant, scan, scan.limit + len(gone)))
-    rows = [(rank, key, in_place.get(key, body)) for rank, key, body in stored if key not in gone]
-    rows += [(rank, key, body) for key, (group, rank, body) in moved.items() if _finds(scan, group, rank, key)]
+        return _old_entries(tenant, scan, scan.before_ms, select, tail)
+    newer = {line[2]: line for line in (*tail, *lapsed.whole, *lapsed.bodies) if line[:2] == (tenant, scan.kind)}
+    gone = {key for _, kind, key in lapsed.deleted if kind == scan.kind}
+    outdated = newer.keys() | gone
+    rows = [row for row in select(*_scan_sql(tenant, scan, scan.limit + len(outdated))) if row[1] not in outdated]
+    for _, _, key, group, rank, _, body, _ in newer.values():
+        if key not in gone and _finds(scan, group, rank, key):
+            rows.append((rank, key, body))
     rows.sort(key=lambda row: _position(scan, row[0], row[1]), reverse=scan.descending)
     return [body for _, _, body in rows[: scan.limit]]
 
 
-def _old_entries_values(tenant: str, scan: Scan) -> list[object]:
+def _old_entries(tenant: str, scan: Scan, before_ms: int, select: Select, tail: Iterable[Line]) -> list[str]:
     """Here ``after`` is an entry's time, and its ``KIND/KEY``."""
-    at_ms, name = scan.after or (0, "")
-    return [tenant, scan.before_ms, at_ms, at_ms, name, scan.limit]
+    last_ms, last_name = scan.after or (0, "")
+    newer = {f"{line[1]}/{line[2]}": line for line in tail if line[0] == tenant}
+    stored = select(_OLD_ENTRIES, [tenant, before_ms, last_ms, last_ms, last_name, scan.limit + len(newer)])
+    entries = [entry for entry in stored if entry[1] not in newer]
+    for name, (*_, body, at_ms) in newer.items():
+        if at_ms is not None and at_ms < before_ms and (at_ms, name) > (last_ms, last_name):
+            entries.append((at_ms, name, body))
+    return [body for _, _, body in sorted(entries)[: scan.limit]]
 
 
 def _position(scan: Scan, rank: int, key: str) -> tuple[int, str]:

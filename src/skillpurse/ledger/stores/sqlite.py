@@ -4,16 +4,17 @@ Writers take turns. Readers have a connection of their own and read a snapshot, 
 """
 
 import contextlib
+import heapq
 import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from skillpurse.ledger import format1
-from skillpurse.ledger.clock import read_local
 from skillpurse.ledger.crash_points import crash_point
 from skillpurse.ledger.lines import Line
 from skillpurse.ledger.stores import sqlite_connection
@@ -26,9 +27,9 @@ from skillpurse.ledger.stores.sqlite_connection import (
     when_unlocked,
 )
 from skillpurse.ledger.stores.sqlite_recent import RecentRows
-from skillpurse.ledger.stores.sqlite_schema import INSERT, load_body
+from skillpurse.ledger.stores.sqlite_schema import INSERT
+from skillpurse.ledger.stores.sqlite_tail import Tail
 from skillpurse.ledger.stores.store import VERSION, Batch, Dump, Scan, only_reads
-from skillpurse.ledger.stores.transaction import Load, Writes, run_batch
 
 T = TypeVar("T")
 
@@ -36,20 +37,14 @@ QUICK_COMMIT_S = 0.002
 MAX_VACUUM_BYTES = 64 << 20  # rewriting the file holds up calls, for about a second at this size
 COMMIT_BYTES = 64 << 10  # about what one commit adds to the log
 
-_DUE = "SELECT kind, key FROM skillpurse_ledger WHERE tenant = ? AND due_ms < ? ORDER BY due_ms"
-_DELETE = "DELETE FROM skillpurse_ledger WHERE tenant = ? AND kind = ? AND key = ?"
-_WRITE_BODY = "UPDATE skillpurse_ledger SET body = ? WHERE tenant = ? AND kind = ? AND key = ?"
-_WRITE = f"""{INSERT} ON CONFLICT (tenant, kind, key) DO UPDATE
-    SET grp = excluded.grp, rank = excluded.rank, due_ms = excluded.due_ms, body = excluded.body,
-    at_ms = excluded.at_ms"""
-
 
 class SqliteStore:
     def __init__(self, path: Path, *, create: bool = False) -> None:
         self.address = str(path)
         self._file = StoreFile(path, create=create)
         self._writer, self._reader = SharedConnection(self._file), SharedConnection(self._file)
-        self._recent: RecentRows | None = None
+        self._last_written: RecentRows | None = None
+        self._last_read: RecentRows | None = None
         self._commit_s = 0.0  # a moving average
 
     def apply(self, batch: Batch) -> list[Any]:
@@ -66,16 +61,19 @@ class SqliteStore:
 
     def scan(self, tenant: str, scan: Scan) -> list[str]:
         def read(db: sqlite3.Connection) -> list[str]:
-            self._file.begin(db, write=False)
-            _, lapsed = _run(db, [(tenant, LapseOnly())], partial(load_body, db))
-            return scan_rows(tenant, scan, lapsed, lambda query, values: db.execute(query, values).fetchall())
+            def select(query: str, values: list[object]) -> list[Any]:
+                return db.execute(query, values).fetchall()
+
+            recent = self._begin_reading(db)
+            _, lapsed = recent.read([(tenant, LapseOnly())])
+            return scan_rows(tenant, scan, lapsed, select, recent.tail.lines.values())
 
         return self._run_on(self._reader, read, LOCK_WAIT_S)
 
     def tenants(self, kind: str) -> list[str]:
         def read(db: sqlite3.Connection) -> list[str]:
-            self._file.begin(db, write=False)
-            return [name for (name,) in db.execute(TENANTS_WITH_KIND, [kind])]
+            in_tail = {name[0] for name in self._begin_reading(db).tail.lines if name[1] == kind}
+            return sorted(in_tail.union(name for (name,) in db.execute(TENANTS_WITH_KIND, [kind])))
 
         return self._run_on(self._reader, read, LOCK_WAIT_S)
 
@@ -130,8 +128,11 @@ class SqliteStore:
             db.execute("BEGIN")
             version = self._file.version(db)
             table = "skillpurse_ledger" if version == VERSION else format1.SQLITE_TABLE
-            rows = db.execute(f"SELECT * FROM {table} {where} ORDER BY 1, 2, 3", values)
-            yield Dump(version, iter(lambda: rows.fetchmany(size), []))
+            rows: Iterator[Any] = db.execute(f"SELECT * FROM {table} {where} ORDER BY 1, 2, 3", values)
+            if version == VERSION and (tail := Tail(db).lines):
+                newer = sorted(line for line in tail.values() if tenant in (None, line[0]))
+                rows = heapq.merge((line for line in rows if line[:3] not in tail), newer)
+            yield Dump(version, iter(lambda: list(islice(rows, size)), []))
 
     def fill(self, lines: Iterable[Line]) -> bool:
         with self.connection() as db:
@@ -155,35 +156,45 @@ class SqliteStore:
 
     def _run_on(self, connection: SharedConnection, work: Callable[[sqlite3.Connection], T], patience_s: float) -> T:
         """An upgrade takes as long as it takes, so it has a connection of its own and is outside every deadline."""
-        with contextlib.suppress(NeedsUpgrade):
+        try:
             return connection.run(work, patience_s)
-        from skillpurse.ledger.stores.sqlite_upgrade import upgrade_sqlite  # needed once in a store's life
-
+        except NeedsUpgrade:
+            from skillpurse.ledger.stores.sqlite_upgrade import upgrade_sqlite  # needed once in a store's life
         upgrade_sqlite(self._file)
         return connection.run(work, patience_s)
 
     def _read(self, batch: Batch, db: sqlite3.Connection) -> list[Any]:
-        self._file.begin(db, write=False)
-        outcomes, _ = _run(db, batch, partial(load_body, db))
+        outcomes, _ = self._begin_reading(db).read(batch)
         return outcomes
 
+    def _begin_reading(self, db: sqlite3.Connection) -> RecentRows:
+        db.execute("BEGIN")
+        self._last_read = self._still_true(self._last_read, db)
+        return self._last_read
+
     def _write(self, batch: Batch, db: sqlite3.Connection) -> list[Any]:
-        if self._log_is_long():
+        # Commits to the tail are few and small, so the log is looked at only before the first.
+        if not (self._last_written and self._last_written.tail.lines) and self._log_is_long():
             self._checkpoint(db)
-        self._file.begin(db, write=True)
-        if self._recent is None or self._recent.db is not db:
-            self._recent = RecentRows(db)
-        self._recent.refresh()
-        outcomes, writes = _run(db, batch, self._recent.load)
-        for statement, values in ((_WRITE, writes.whole), (_WRITE_BODY, writes.bodies), (_DELETE, writes.deleted)):
-            if values:
-                db.executemany(statement, values)
+        db.execute("BEGIN IMMEDIATE")
+        # If this is interrupted, nobody knows what the store has, so the next transaction starts afresh.
+        recent, self._last_written = self._still_true(self._last_written, db), None
+        outcomes, has_written = recent.write(batch)
         started = time.perf_counter()
-        self._recent.commit(writes)
-        if writes.whole or writes.bodies:
+        db.execute("COMMIT")
+        self._last_written = recent
+        if has_written:
             self._commit_s += (min(time.perf_counter() - started, QUICK_COMMIT_S * 4) - self._commit_s) / 16
         crash_point("after", batch)
         return outcomes
+
+    def _still_true(self, recent: RecentRows | None, db: sqlite3.Connection) -> RecentRows:
+        """These rows, or fresh ones if another connection has committed. That may also have upgraded the store."""
+        data_version = db.execute("PRAGMA data_version").fetchone()[0]
+        if recent and recent.db is db and recent.data_version == data_version:
+            return recent
+        self._file.check_version(db)
+        return RecentRows(db, data_version)
 
     def _log_is_long(self) -> bool:
         """The first commit after a checkpoint starts the log afresh, and cuts its file back to this size."""
@@ -191,7 +202,3 @@ class SqliteStore:
             return os.path.getsize(self._file.log_path) > sqlite_connection.LOG_BYTES
         except FileNotFoundError:
             return False
-
-
-def _run(db: sqlite3.Connection, batch: Batch, load: Load) -> tuple[list[Any], Writes]:
-    return run_batch(batch, read_local(), load, lambda *due: db.execute(_DUE, due).fetchall())

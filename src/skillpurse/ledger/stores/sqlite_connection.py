@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,6 +26,7 @@ LOCK_WAIT_S = 10.0
 CACHE_KIB = 8192  # for the leaves of the key index, which new rows reach at random
 LOG_BYTES = 24 << 20  # of the write-ahead log between checkpoints, each of which syncs twice more
 
+_FAULTS = sqlite3.Error, OSError, msgspec.DecodeError, MissingRow
 _RESTORE = "Restore it from a backup, or correct SKILLPURSE_STORE. A new store would forget what was spent."
 _FAILURES: dict[int, tuple[type[Unavailable], str]] = {
     sqlite3.SQLITE_BUSY: (Outage, "Another process holds its lock. End that process, or try again."),
@@ -44,13 +46,14 @@ class NeedsUpgrade(Unavailable):
 class StoreFile:
     def __init__(self, path: Path, *, create: bool) -> None:
         self.path = path
+        self._name = os.fspath(path)
         self.log_path = f"{os.path.realpath(path)}-wal"
         self._create = create
         self._has_existed = False
 
     def identity(self) -> tuple[int, int] | None:
         try:
-            status = os.stat(self.path)
+            status = os.stat(self._name)
         except OSError:
             return None
         return status.st_dev, status.st_ino
@@ -99,19 +102,25 @@ class StoreFile:
 
     def begin(self, db: sqlite3.Connection, *, write: bool) -> None:
         db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-        check_version(str(self.path), db.execute("PRAGMA user_version").fetchone()[0])
+        self.check_version(db)
+
+    def check_version(self, db: sqlite3.Connection) -> None:
+        check_version(self._name, db.execute("PRAGMA user_version").fetchone()[0])
 
     @contextlib.contextmanager
     def reported(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.Error as error:
-            raise self.failure(primary_code(error), str(error)) from None
-        except OSError as error:
+        except _FAULTS as error:
+            raise self.worded(error) from None
+
+    def worded(self, error: Exception) -> Unavailable:
+        if isinstance(error, sqlite3.Error):
+            return self.failure(primary_code(error), str(error))
+        if isinstance(error, OSError):
             code = sqlite3.SQLITE_FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else sqlite3.SQLITE_CANTOPEN
-            raise self.failure(code, error.strerror or str(error)) from None
-        except (msgspec.DecodeError, MissingRow):
-            raise DamagedRow(str(self.path)) from None
+            return self.failure(code, error.strerror or str(error))
+        return DamagedRow(self._name)
 
     def failure(self, code: int, reason: str) -> Unavailable:
         kind, fix = _FAILURES.get(code, (Unavailable, _RESTORE))
@@ -149,6 +158,8 @@ class StoreFile:
             db.execute("COMMIT")
         if 0 < version < VERSION and not allow_old:
             raise NeedsUpgrade(self.path)
+        if version == VERSION:
+            db.execute(sqlite_schema.TAIL)  # a store is whole without one
 
     def version(self, db: sqlite3.Connection) -> int:
         """0 if there are no tables. A newer store is refused."""
@@ -188,8 +199,9 @@ class SharedConnection:
         if not self._turn.acquire(timeout=patience_s):
             raise self._file.failure(sqlite3.SQLITE_BUSY, "database is locked")
         try:
-            with self._file.reported():
-                return when_unlocked(lambda: self._attempt(work), deadline)
+            return when_unlocked(partial(self._attempt, work), deadline)
+        except _FAULTS as error:
+            raise self._file.worded(error) from None
         finally:
             self._turn.release()
 
@@ -198,17 +210,19 @@ class SharedConnection:
         if self._db is None or not self._turn.acquire(blocking=False):
             return None
         try:
-            with self._file.reported(), contextlib.suppress(_Locked):
-                return when_unlocked(lambda: self._attempt(work), deadline=0)
+            return when_unlocked(partial(self._attempt, work), deadline=0)
+        except _Locked:
             return None
+        except _FAULTS as error:
+            raise self._file.worded(error) from None
         finally:
             self._turn.release()
 
     def close(self) -> None:
         # The last connection to close locks the file, to empty the log.
-        with self._turn, ctrl_z.deferred():
+        with self._turn:
             if self._db is not None:
-                self._db.close()
+                ctrl_z.after(self._db.close)
                 self._db = None
 
     def _attempt(self, work: Callable[[sqlite3.Connection], T]) -> T:
@@ -239,8 +253,7 @@ def when_unlocked(attempt: Callable[[], T], deadline: float) -> T:
     """SQLite's own busy handler backs off to 100 ms, which lets a busy neighbour starve a lease. This polls evenly."""
     while True:
         try:
-            with ctrl_z.deferred():
-                return attempt()
+            return ctrl_z.after(attempt)
         except sqlite3.OperationalError as error:
             if primary_code(error) != sqlite3.SQLITE_BUSY:
                 raise

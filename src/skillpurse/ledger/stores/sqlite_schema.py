@@ -1,4 +1,4 @@
-"""A SQLite store's table."""
+"""A SQLite store's tables."""
 
 import sqlite3
 
@@ -10,7 +10,8 @@ TABLE = """CREATE TABLE skillpurse_ledger (
     tenant TEXT NOT NULL, kind TEXT NOT NULL, key TEXT NOT NULL,
     grp TEXT, rank INTEGER NOT NULL, due_ms INTEGER, body TEXT NOT NULL, at_ms INTEGER)"""
 INSERT = "INSERT INTO skillpurse_ledger VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-_LOAD = "SELECT body FROM skillpurse_ledger WHERE tenant = ? AND kind = ? AND key = ?"
+TAIL = """CREATE TABLE IF NOT EXISTS skillpurse_tail (
+    slot INTEGER PRIMARY KEY, used INTEGER NOT NULL, lines BLOB NOT NULL)"""
 
 # Apart from the table, since an upgrade is quicker if it builds them last.
 _INDEXES = (
@@ -21,18 +22,13 @@ _INDEXES = (
 )
 
 
-def load_body(db: sqlite3.Connection, tenant: str, kind: str, key: str) -> str | None:
-    found = db.execute(_LOAD, (tenant, kind, key)).fetchone()
-    return found[0] if found else None
-
-
 def create(db: sqlite3.Connection) -> None:
     db.execute(TABLE)
     index_and_stamp(db)
 
 
 def index_and_stamp(db: sqlite3.Connection) -> None:
-    for statement in _INDEXES:
+    for statement in (*_INDEXES, TAIL):
         db.execute(statement)
     db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     db.execute(f"PRAGMA user_version = {VERSION}")

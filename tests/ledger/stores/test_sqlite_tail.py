@@ -1,0 +1,138 @@
+import contextlib
+import random
+import sqlite3
+from collections import Counter
+
+import pytest
+
+from skillpurse import Task
+from skillpurse.errors import Unavailable
+from skillpurse.ledger.client import Ledger
+from skillpurse.ledger.clock import ClockReading
+from skillpurse.ledger.machine import Query
+from skillpurse.ledger.rows import Operation
+from skillpurse.ledger.rules.admission import Admit
+from skillpurse.ledger.rules.runs import OpenRun
+from skillpurse.ledger.stores import sqlite_recent, sqlite_tail
+from skillpurse.ledger.stores.sqlite import SqliteStore
+from skillpurse.ledger.stores.store import Scan
+from tests.ledger.simulation.plain_books import TENANT
+from tests.ledger.simulation.world import simulate
+from tests.support.memory_store import MemoryStore
+
+
+def slots_in_use(path):
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        return db.execute("SELECT count(*) FROM skillpurse_tail WHERE used").fetchone()[0]
+
+
+def history_of(seed, monkeypatch):
+    """The batches of one simulated history that write, each with its reading of the clocks."""
+    history, apply = [], MemoryStore.apply
+
+    def record(store, commands, now):
+        reading = now if isinstance(now, ClockReading) else ClockReading(now, "machine", now)
+        if writing := [command for command in commands if not isinstance(command, Query)]:
+            history.append((writing, reading))
+        return apply(store, commands, reading)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MemoryStore, "apply", record)
+        simulate(seed)
+    return history
+
+
+def every_line(store, tenant=None):
+    with store.dump(tenant, 7) as dump:
+        return [line for page in dump.pages for line in page]
+
+
+def paged_bodies(store, lines, scan, position):
+    """A scan, three rows at a time. ``position`` gives a line's ``after``."""
+    by_body, found = {line[6]: line for line in lines}, []
+    while page := store.scan(TENANT, Scan(**scan, limit=3, after=position(by_body[found[-1]]) if found else None)):
+        found += page
+    return found
+
+
+def check_scans(store, lines, task):
+    def in_group(line):
+        return line[4], line[2]
+
+    def in_journal(line):
+        return line[7], f"{line[1]}/{line[2]}"
+
+    operations = [line for line in lines if line[1] == "operation"]
+    assert paged_bodies(store, lines, {"kind": "operation"}, in_group) == [line[6] for line in operations]
+    newest_first = sorted((line for line in operations if line[3] == task), key=in_group, reverse=True)
+    scan = {"kind": "operation", "group": task, "descending": True}
+    assert paged_bodies(store, lines, scan, in_group) == [line[6] for line in newest_first]
+    journal = sorted((line for line in lines if line[7] is not None), key=in_journal)
+    for before_ms in (journal[-1][7], journal[-1][7] + 1):
+        found = paged_bodies(store, lines, {"kind": "journal", "before_ms": before_ms}, in_journal)
+        assert found == [line[6] for line in journal if line[7] < before_ms]
+    assert store.tenants("operation") == ([TENANT] if operations else [])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_store_with_a_tail_answers_and_reads_as_one_that_keeps_nothing(seed, tmp_path, monkeypatch):
+    history, chance, seen = history_of(seed, monkeypatch), random.Random(seed), Counter()
+    monkeypatch.setattr(sqlite_tail, "SLOTS", (32, 5)[seed % 2])
+    monkeypatch.setattr(sqlite_tail, "SLOT_BYTES", (4000, 4000, 900)[seed % 3])
+    plain, path = MemoryStore(TENANT), tmp_path / "ledger.db"
+    writer, other = SqliteStore(path, create=True), SqliteStore(path, create=True)
+    for commands, reading in history:
+        monkeypatch.setattr(sqlite_recent, "read_local", lambda reading=reading: reading)
+        if chance.random() < 0.03:
+            writer, other = other, writer
+        assert writer.apply([(TENANT, command) for command in commands]) == plain.apply(commands, reading)
+        if slots_in_use(path) and chance.random() < 0.2:
+            reader, lines = chance.choice((writer, other)), list(plain.lines())
+            assert every_line(reader) == every_line(reader, TENANT) == lines
+            assert every_line(reader, "another") == []
+            if chance.random() < 0.3 and not plain.found_due:
+                check_scans(reader, lines, getattr(commands[-1], "task", ""))
+                seen["scans"] += 1
+    assert every_line(other) == list(plain.lines())
+    assert seen["scans"]
+
+
+def test_calls_in_a_row_go_to_the_tail_and_any_other_change_empties_it(desk):
+    desk.create()
+    task = Task("t")
+    for number in range(3):
+        task.perform(f"refund-{number}", lambda _: "a-private-receipt", cost="0.01")
+    assert slots_in_use(desk.home.store) > 0
+    assert desk.json("task", "show", "t")["ceilings"]["cost"]["spent"] == "0.03"
+    desk("task", "close", "t")
+    assert slots_in_use(desk.home.store) == 0
+    desk("task", "erase", "t", "--yes")
+    assert not [file for file in desk.home.store.parent.glob("*.db*") if b"a-private-receipt" in file.read_bytes()]
+
+
+def test_a_call_that_was_rolled_back_leaves_nothing_in_the_rows_at_hand(desk):
+    class Broken(Admit, frozen=True):
+        def apply(self, rows, now):
+            super().apply(rows, now)
+            raise ZeroDivisionError
+
+    desk.create()
+    ledger, call = Ledger.open(), {"task": "t", "run": "r", "kind": "tool", "name": "n", "cost": 10**6}
+    ledger.apply(OpenRun(task="t", run="r", runtime="test", host="here"))
+    ledger.apply(Admit(**call, id="first"))
+    with pytest.raises(ZeroDivisionError):
+        ledger.store.apply([("default", Admit(**call, id="second")), ("default", Broken(**call, id="third"))])
+    ledger.apply(Admit(**call, id="fourth"))
+    assert [operation.id for operation in ledger.page(Operation)] == ["first", "fourth"]
+    assert desk.json("task", "show", "t")["ceilings"]["cost"]["held"] == "0.02"
+
+
+def test_a_damaged_tail_admits_nothing(desk):
+    desk.create()
+    task, sent = Task("t"), []
+    task.perform("first", sent.append, cost="0.01")
+    with contextlib.closing(sqlite3.connect(desk.home.store, isolation_level=None)) as db:
+        assert db.execute("UPDATE skillpurse_tail SET lines = substr(lines, 1, 100) WHERE used").rowcount
+    with pytest.raises(Unavailable, match="damaged"):
+        task.perform("second", sent.append, cost="0.01")
+    assert len(sent) == 1
