@@ -8,7 +8,7 @@ from skillpurse.text import shorten
 DOLLAR = 10**8
 MAX_AMOUNT = 2**63 - 1
 
-_AMOUNT = r"\$? ?(?P<whole>[0-9]*|[1-9][0-9]{0,2}(?:,[0-9]{3})+(?=\.))(?:\.(?P<fraction>[0-9]*))?"
+_AMOUNT = re.compile(r"\$? ?(?P<whole>[0-9]*|[1-9][0-9]{0,2}(?:,[0-9]{3})+(?=\.))(?:\.(?P<fraction>[0-9]*))?")
 _FIX = 'Write dollars with a decimal point and no other sign, such as 0.25, "$0.25" or 1500.'
 
 
@@ -21,7 +21,7 @@ def parse_money(value: object, what: str = "The amount", *, computed: bool = Fal
         value = float(f"{value:.15g}")  # 0.1 + 0.2 is thirty cents, and no more
     text = value.strip() if isinstance(value, str) else _number_as_text(value, computed)
     shown = shorten(repr(value) if isinstance(value, str) else text, 40)
-    match = re.fullmatch(_AMOUNT, text) if len(text) < 100 else None
+    match = _AMOUNT.fullmatch(text) if len(text) < 100 else None
     if match is None or not (match["whole"] or match["fraction"]):
         raise UsageError(f"{what} is {shown}, which {_fault(text)}.", _FIX)
     fraction = (match["fraction"] or "").rstrip("0")
@@ -35,8 +35,10 @@ def parse_money(value: object, what: str = "The amount", *, computed: bool = Fal
 
 def format_money(amount: int) -> str:
     """Dollars with two to eight decimals, and no currency sign."""
-    whole, fraction = divmod(abs(amount), DOLLAR)
-    return f"{'-' if amount < 0 else ''}{whole}.{f'{fraction:08d}'.rstrip('0').ljust(2, '0')}"
+    if amount < 0:
+        return f"-{format_money(-amount)}"
+    digits = str(amount).zfill(9)
+    return f"{digits[:-8]}.{digits[-8:-6]}{digits[-6:].rstrip('0')}"
 
 
 def _number_as_text(value: object, computed: bool) -> str:

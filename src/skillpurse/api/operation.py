@@ -10,6 +10,7 @@ from skillpurse.tools.protocol import MAX_RECEIPT_BYTES, Outcome
 
 Money = str | int | float | Decimal
 
+_encode_strictly = json.JSONEncoder(allow_nan=False).encode
 _REPR = reprlib.Repr()
 _REPR.maxstring = _REPR.maxother = _REPR.maxdict = _REPR.maxlist = 1000
 
@@ -42,7 +43,7 @@ def returned(operation: Operation, receipt: object) -> Outcome:
     """It happened, even if its receipt can't be stored. That is then an error, but never a reason to repeat it."""
     operation._ended = True
     try:
-        stored = json.dumps(receipt, allow_nan=False)
+        stored = _encode_strictly(receipt)
         if len(stored) <= MAX_RECEIPT_BYTES:
             return Outcome("happened", stored, operation._cost)
         fault, text = "larger than 1 MiB", stored

@@ -89,6 +89,7 @@ class LiveRun:
         self.gave_up_on_ledger = False
         self.on_stop: Callable[[], object] = lambda: None  # may be called on the heartbeat's thread
         self._opening: OpenRun | None = None
+        self._inherited_trace = os.environ.get("TRACEPARENT")
         self._has_admitted = False
         self._unsent: dict[str, Settle] = {}  # by operation: the settlements that an outage kept from the ledger
 
@@ -140,10 +141,14 @@ class LiveRun:
 
     def request_fields(self) -> dict[str, Any]:
         """What each request of this run says of itself."""
-        return self._own_fields() | {"key_id": self.key_id, "traceparent": traces.traceparent()}
-
-    def _own_fields(self) -> dict[str, Any]:
-        return {"task": self.task, "run": self.id, "above": self.lease.above, "elapsed_ms": self.lease.elapsed_ms()}
+        return {
+            "task": self.task,
+            "run": self.id,
+            "above": self.lease.above,
+            "elapsed_ms": self.lease.elapsed_ms(),
+            "key_id": self.key_id,
+            "traceparent": traces.traceparent(self._inherited_trace),
+        }
 
     @property
     def approval(self) -> str | None:
@@ -172,7 +177,7 @@ class LiveRun:
     async def _send_in_run(self, command: Command[Any], port: LedgerPort) -> Any:
         """The ledger forgets an idle implicit run that has admitted nothing, or is pruned, so it is opened again."""
         resumed_ms = self.lease.elapsed_ms() if self._has_admitted else None
-        answer = await self._send_after_settlements(command, port)
+        answer = await (self._send_after_settlements(command, port) if self._unsent else port.send(command))
         if self.implicit and self._opening and answer == _UNKNOWN_RUN:
             await port.send(replace(self._opening, resumed_ms=resumed_ms))
             answer = await port.send(command)
@@ -297,7 +302,10 @@ class LiveRun:
     # Settling
 
     def settlement(self, operation: str, report: Report, **fields: Any) -> Settle:
-        return Settle(**self._own_fields(), id=operation, report=report, **fields)
+        above, elapsed_ms = self.lease.above, self.lease.elapsed_ms()
+        return Settle(
+            task=self.task, run=self.id, above=above, elapsed_ms=elapsed_ms, id=operation, report=report, **fields
+        )
 
     async def settle(self, settlement: Settle, port: LedgerPort) -> None:
         """The work is done, so no failure of the ledger is raised: what can't be sent now is spooled."""

@@ -21,8 +21,8 @@ class LedgerPort:
         self.ledger = ledger
         self._after_waiting = after_waiting
 
-    async def send(self, command: Command[T]) -> T:
-        return await self.ledger.submit(command)
+    def send(self, command: Command[T]) -> Awaitable[T]:
+        return self.ledger.batcher.submit(self.ledger.tenant, command)
 
     def send_nowait(self, command: Command[Any]) -> "asyncio.Future[Any] | None":
         """Send it after all that was sent before, without waiting for the outcome. None if this port can't."""

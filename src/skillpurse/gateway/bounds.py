@@ -98,8 +98,8 @@ class Bound:
             self._units.discard("cache_write")  # until a cache mark is found
         # Only the model's window bounds what the output limit leaves out.
         has_tools = "tools" in request.setting or "functions" in request.setting
-        left_out = [kind for kind in quirks.limit_leaves_out if has_tools or kind != "tool_calls"]
-        self._unlimited_output = self._window * request.outputs if left_out else 0
+        leaves_out = "reasoning" in quirks.limit_leaves_out or (has_tools and "tool_calls" in quirks.limit_leaves_out)
+        self._unlimited_output = self._window * request.outputs if leaves_out else 0
         self._more_output = request.more_output + self._unlimited_output
         if request.takes_no_limit:
             self._more_output += prices.limits.output or self._window
@@ -121,12 +121,13 @@ class Bound:
         self._setting, self._hashes = hash((hashes[0], dialect.fields)), hashes[1:]
         stem = self._turns[-1][:-_CLOSING_BYTES] if self._turns else b""
         self._stem = len(stem), hash(stem)
-        self._turn_tokens = list(map(_size, self._turns))
+        self._turn_tokens = list(map(len if all(map(bytes.isascii, self._turns)) else _size, self._turns))
         for at, turn in enumerate(request.turns):
             for attachment in dialect.attachments(turn, request.model):
                 self._turn_tokens[at] += self._weigh(attachment)
         self._tokens = request.framing + _size(setting) + sum(self._turn_tokens)
-        self._tokens += sum(map(self._weigh, request.attachments))
+        for attachment in request.attachments:
+            self._tokens += self._weigh(attachment)
         # The same for an estimate, which leaves out each file that no count of the provider's includes.
         self._plain_tokens = self._tokens - self._file_tokens
         self._prompt = Prompt(request, hashes[0], self._hashes, self._turn_tokens, marked)
@@ -228,7 +229,8 @@ class Bound:
 
     def _worst_case(self, cached: int) -> ModelCall:
         request = self._request
-        call = self._priced(self._tokens_read(), cached, self._more_output, self._prices.as_billed(request.fees))
+        fees = request.fees and self._prices.as_billed(request.fees)
+        call = self._priced(self._tokens_read(), cached, self._more_output, fees)
         call.choices *= 1 + request.rereads if request.limit_each_turn else 1
         call.unlimited_output = self._unlimited_output
         return call
@@ -242,15 +244,15 @@ class Bound:
     def _priced(self, tokens: int, cached: int, more_output: int, fees: Usage) -> ModelCall:
         request, tariffs = self._request, self._possible_tariffs()
         input_rate = output_rate = 0
-        for tariff in tariffs:
+        for tariff in tariffs.values():
             input_rate = max(input_rate, tariff.dearest(self._units, tokens))
             output_rate = max(output_rate, tariff.dearest(request.output_units, tokens))
-        rates = self._prices.tariff(request.variant).rates(tokens)
+        rates = tariffs[request.variant].rates(tokens)
         cost = tokens * input_rate + more_output * output_rate + rates.get("request", 0)
         for unit, count in fees.items():
             cost += count * rate(rates, unit)
         if cached:
-            cached_rate = max(tariff.dearest(["cache_read"], tokens) for tariff in tariffs)
+            cached_rate = max(tariff.dearest(["cache_read"], tokens) for tariff in tariffs.values())
             cost -= min(cached, tokens) * max(0, input_rate - cached_rate)
         return ModelCall(
             model=request.model,
@@ -276,15 +278,18 @@ class Bound:
         later = sum(min(first + added * (turn + 1), full) for turn in range(growing))
         return first + later + (request.rereads - growing) * full
 
-    def _possible_tariffs(self) -> list[Tariff]:
+    def _possible_tariffs(self) -> dict[tuple[str, ...], Tariff]:
         """A provider may serve a call at its standard tier, whichever was asked for, or at the account's default."""
-        request = self._request
-        variants = {(), request.variant}
+        request, prices = self._request, self._prices
+        tariffs: dict[tuple[str, ...], Tariff] = {(): prices.tariff(())}
+        if request.variant:
+            tariffs[request.variant] = prices.tariff(request.variant)
         if setting := request.left_to_account:
             last_seen = self._account_defaults.get(request.model)
-            defaults = self._prices.choices(setting) if last_seen is None else last_seen
-            variants.update((*request.variant, default) for default in defaults)
-        return [self._prices.tariff(variant) for variant in variants]
+            for default in prices.choices(setting) if last_seen is None else last_seen:
+                variant = (*request.variant, default)
+                tariffs[variant] = prices.tariff(variant)
+        return tariffs
 
     def release(self) -> None:
         """Let go of the request's text, since a stream may stay open for minutes.

@@ -28,8 +28,10 @@ _NAMING_THE_LAST_REPLY = frozenset({"previous_response_id", "thread"})
 
 
 def with_marks(parts: Sequence[bytes]) -> dict[int, bytes]:
-    """Those that may hold a cache mark, by their place."""
-    return {at: data for at, data in enumerate(parts) if _MARKS_NAME.search(data)}
+    """Those that may hold a cache mark, by their place. The first part is the setting, and the rest are turns."""
+    # A turn's mark is an object inside it, which is far quicker to rule out.
+    nested = (at for at, data in enumerate(parts) if at == 0 or data.find(b"{", 1) > 0)
+    return {at: parts[at] for at in nested if _MARKS_NAME.search(parts[at])}
 
 
 def without_marks(data: bytes) -> bytes:
@@ -57,12 +59,21 @@ class Prompt:
         self.hashes, self.turn_tokens, self.continues = hashes, turn_tokens, request.continues
         self.began = time.monotonic()
         self.output_limit = request.limit  # as it was sent
-        # Claude caches only up to a mark. Each is kept as the number of turns that it covers.
+        self.marks: list[
+            int
+        ] = []  # Claude caches only up to a mark. Each is kept as the number of turns that it covers.
+        self.life_s = _LIFE_S
+        self.blocks: list[int] = []  # in each turn up to the last mark
+        if marked:
+            self._read_marks(request, marked)
+
+    def _read_marks(self, request: ParsedRequest, marked: Mapping[int, bytes]) -> None:
         found = {covers: _CLAUDES_MARK.findall(data) for covers, data in marked.items()}
         if automatic := request.setting.get("cache_control"):
-            found[len(hashes)] = [wire.encode(automatic)]
+            found[len(self.hashes)] = [wire.encode(automatic)]
         self.marks = [covers for covers, marks in found.items() if marks]
-        self.life_s = _LONG_LIFE_S if self.marks and b'"1h"' in found[self.marks[-1]][-1] else _LIFE_S
+        if self.marks and b'"1h"' in found[self.marks[-1]][-1]:
+            self.life_s = _LONG_LIFE_S
         covered = request.turns[: max(self.marks, default=0)]
         self.blocks = [max(1, len(wire.objects(wire.mapping(turn).get("content")))) for turn in covered]
 

@@ -16,6 +16,7 @@ FindPrices = Callable[[str], Awaitable[ModelPrices | None]]
 
 _LARGEST_STATED_DOLLARS = 10**6
 _XAI_TICKS = 10**10  # in a dollar
+_STATING_COST = frozenset({"cost", "cost_in_usd_ticks", "cost_details"})
 
 
 class CallCharge:
@@ -32,7 +33,8 @@ class CallCharge:
 
     async def for_usage(self, usage: Usage, hold: Hold) -> Spend:
         prices = await self._prices_as_answered()
-        spend = self._price(usage | prices.as_billed(self._fees()), prices)
+        fees = self._fees()
+        spend = self._price(usage | prices.as_billed(fees) if fees else dict(usage), prices)
         cost = spend.cost
         for model, used in self._dialect.other_models(self._reply.counts):
             other = await self._find(model)
@@ -96,8 +98,10 @@ class CallCharge:
         return fees
 
     def _price(self, billed: Usage, prices: ModelPrices) -> Spend:
-        tokens = tokens_of(billed)
-        read = tokens - sum(count for unit, count in billed.items() if unit.startswith("output"))
+        read = tokens = tokens_of(billed)
+        for unit, count in billed.items():
+            if unit.startswith("output"):
+                read -= count
         variant = self._request.variant if self._reply.variant is None else self._reply.variant
         rates = prices.fee_rates(billed) | prices.own_tariff(variant).rates(read, billed)
         return Spend(cost_of(billed, rates), tokens, billed, rates)
@@ -108,6 +112,8 @@ def _stated_cost(counts: Json) -> int:
 
     With the user's own key behind OpenRouter, that provider's bill comes on top.
     """
+    if _STATING_COST.isdisjoint(counts):
+        return 0
     cost = counts.get("cost")
     own = _amount(mapping(cost).get("total_cost", cost)) or _amount(counts.get("cost_in_usd_ticks"), _XAI_TICKS)
     upstream = _amount(mapping(counts.get("cost_details")).get("upstream_inference_cost"))

@@ -81,8 +81,13 @@ class Tariff(Struct, frozen=True):
 
     def dearest(self, units: Collection[str], input_tokens: int) -> int:
         """The highest rate that any of these units can have in a call of at most this size."""
-        reachable = (rates for start, rates in self.tiers if input_tokens > start or not start)
-        return max([self.implied.get(unit) or rate(rates, unit) for rates in reachable for unit in units])
+        highest = 0
+        for start, rates in self.tiers:
+            if input_tokens > start or not start:
+                for unit in units:
+                    if (price := self.implied.get(unit) or rates.get(unit) or rate(rates, unit)) > highest:
+                        highest = price
+        return highest
 
     def at_least(self, other: "Tariff") -> "Tariff":
         """The higher rate of the two, for every unit and size."""
@@ -108,12 +113,20 @@ def round_up(millionths: int) -> int:
 
 def cost_of(usage: Mapping[str, int], rates: Rates) -> int:
     """The cost of one call. ``reasoning`` is the one count that is part of another, ``output``."""
-    total = rates.get("request", 0) + sum(count * rate(rates, unit) for unit, count in usage.items())
-    return round_up(total - usage.get("reasoning", 0) * rate(rates, "output"))
+    total = rates.get("request", 0)
+    for unit, count in usage.items():
+        total += count * rate(rates, unit)
+    if "reasoning" in usage:
+        total -= usage["reasoning"] * rate(rates, "output")
+    return round_up(total)
 
 
 def tokens_of(usage: Mapping[str, int]) -> int:
-    return sum(count for unit, count in usage.items() if unit in TOKEN_UNITS)
+    tokens = 0
+    for unit, count in usage.items():
+        if unit in TOKEN_UNITS:
+            tokens += count
+    return tokens
 
 
 def _implied_rates(own: Rates) -> Rates:

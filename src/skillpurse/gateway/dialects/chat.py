@@ -29,8 +29,9 @@ from skillpurse.web.errors import invalid
 _LIMITS = ("max_completion_tokens", "max_tokens")
 # Other servers' names for the same. One that knows them obeys them first, and one that doesn't ignores them.
 _OTHER_LIMITS = ("n_predict", "max_new_tokens", "max_output_tokens")
+_ALL_LIMITS = (*_LIMITS, *_OTHER_LIMITS)
 _CHOICES = ("n", "best_of", "n_cmpl")
-_UNREAD = openai.UNREAD | frozenset({"messages", "seed", *_LIMITS, *_OTHER_LIMITS})
+_UNREAD = openai.UNREAD | frozenset({"messages", "seed", *_ALL_LIMITS})
 _TEXT_PARTS = ("text", "refusal", "thinking", "reasoning")
 # A tool's name may come in pieces, and each piece copies all that came before it. Providers allow 64 or 128 characters.
 _LONGEST_NAME = 4096
@@ -46,13 +47,16 @@ def parse(request: Json, endpoint: Endpoint, tools: list[Json]) -> ParsedRequest
         openai.FRAMING + (openai.TOOL_FRAMING if tools or request.get("functions") else 0),
         stream=bool(request.get("stream")),
         limit=_own_limit(request),
-        outputs=max(whole(request.get(field), field) or 1 for field in _CHOICES),
         variant=variant_of(request, "service_tier"),
         left_to_account=left_open(request, "service_tier"),
     )
-    if request.get("audio") or "audio" in turns_of(request.get("modalities")):
+    for field in _CHOICES:
+        if field in request:
+            parsed.outputs = max(parsed.outputs, whole(request[field], field) or 1)
+    modalities = turns_of(request.get("modalities"))
+    if request.get("audio") or "audio" in modalities:
         parsed.output_units += ("output_audio",)
-    if "image" in turns_of(request.get("modalities")):
+    if "image" in modalities:
         parsed.output_units += ("output_image",)
     if request.get("prediction"):
         # A rejected prediction is billed as output, beside what the model wrote instead.
@@ -60,14 +64,14 @@ def parse(request: Json, endpoint: Endpoint, tools: list[Json]) -> ParsedRequest
     if request.get("web_search_options") is not None or openai.always_searches(parsed.model):
         fee = "web_search_preview" if "search-preview" in parsed.model else "web_search"
         parsed.attachments, parsed.fees = [Attachment(openai.SEARCH_TOKENS)], {fee: 1}
-    if isinstance((budget := thinking_budget(request)).holder.get(budget.field), int):
+    if (budget := thinking_budget(request)) and isinstance(budget.holder.get(budget.field), int):
         parsed.least_limit += budget.least
     return parsed
 
 
 def _own_limit(request: Json) -> int | None:
     limits = {}
-    for field in (*_LIMITS, *_OTHER_LIMITS):
+    for field in _ALL_LIMITS:
         if field not in request:
             continue
         # To llama.cpp, -1 is no limit.
@@ -75,22 +79,22 @@ def _own_limit(request: Json) -> int | None:
             del request[field]
         elif limit := whole(request[field], field):
             limits[field] = limit
-    return max(limits.values()) if limits.keys() & _LIMITS else None
+    return None if limits.keys().isdisjoint(_LIMITS) else max(limits.values())
 
 
 def limit_output(request: Json, limit: int) -> None:
-    own = {field: int(request[field]) for field in (*_LIMITS, *_OTHER_LIMITS) if request.get(field) is not None}
+    own = {field: int(request[field]) for field in _ALL_LIMITS if request.get(field) is not None}
     request.update({field: min(value, limit) for field, value in own.items()})
     if not own.keys() & _LIMITS:
         request.pop("max_completion_tokens", None)
         request["max_tokens"] = min([limit, *own.values()])
 
 
-def thinking_budget(request: Json) -> ThinkingBudget:
+def thinking_budget(request: Json) -> ThinkingBudget | None:
     """OpenRouter has a field of its own. Other routers to Claude take Anthropic's."""
-    if "max_tokens" in (reasoning := mapping(request.get("reasoning"))):
-        return ThinkingBudget(reasoning, "max_tokens")
-    return ThinkingBudget(mapping(request.get("thinking")), "budget_tokens")
+    if "reasoning" in request and "max_tokens" in mapping(request["reasoning"]):
+        return ThinkingBudget(request["reasoning"], "max_tokens")
+    return ThinkingBudget(mapping(request["thinking"]), "budget_tokens") if "thinking" in request else None
 
 
 def adapt(request: Json, quirks: Quirks, limit_is_ours: bool) -> None:
@@ -102,8 +106,7 @@ def adapt(request: Json, quirks: Quirks, limit_is_ours: bool) -> None:
 
 
 def demand_usage(request: Json) -> bool:
-    options = mapping(request.get("stream_options"))
-    if not request.get("stream") or options.get("include_usage") is True:
+    if not request.get("stream") or (options := mapping(request.get("stream_options"))).get("include_usage") is True:
         return False
     request["stream_options"] = options | {"include_usage": True}
     return True
@@ -114,7 +117,9 @@ def attachments(turn: Any, model: str) -> Iterator[Attachment]:
         return
     if turn.get("audio"):
         yield Attachment(unit="input_audio")
-    for part in objects(turn.get("content")):
+    if isinstance(content := turn.get("content"), str):
+        return
+    for part in objects(content):
         kind = part.get("type", "text")
         if kind == "image_url":
             source = part.get("image_url")

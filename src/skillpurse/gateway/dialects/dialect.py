@@ -218,7 +218,7 @@ def divide(total: int, rest: str, parts: Iterable[tuple[str, int]]) -> Usage:
     """Share out a count that includes others, so that each token is billed once."""
     usage = {}
     for unit, count in parts:
-        if taken := min(count, total):
+        if count and (taken := min(count, total)):
             usage[unit] = taken
             total -= taken
     return {rest: total, **usage}
@@ -226,7 +226,11 @@ def divide(total: int, rest: str, parts: Iterable[tuple[str, int]]) -> Usage:
 
 def variant_of(fields: Json, *names: str) -> tuple[str, ...]:
     """The settings that choose between a model's prices."""
-    return tuple(f"{name}={fields[name][:40].lower()}" for name in names if text(fields.get(name)))
+    variant: tuple[str, ...] = ()
+    for name in names:
+        if value := text(fields.get(name)):
+            variant += (f"{name}={value[:40].lower()}",)
+    return variant
 
 
 def left_open(request: Json, name: str) -> str:

@@ -74,17 +74,19 @@ def check_fields(request: Json, name: str) -> FieldFindings:
 
 
 def _check(values: list[Json], known: FieldSection, findings: FieldFindings) -> None:
+    passing, inside = known.passing, known.inside
     for value in values:
         if known.is_tool:
             findings.tools.append(value)
         if known.made_by and _is_stored_item(value, known):
             findings.made.update(_ids(value.get("id")))
         for field, content in value.items():
-            if field in known.inside:
-                if not isinstance(content, str):
-                    _check(objects(content), section(known.inside[field]), findings)
-            elif field not in known.passing:
+            if field in passing:
+                continue
+            if field not in inside:
                 _check_field(field, content, known, findings)
+            elif not isinstance(content, str):
+                _check(objects(content), section(inside[field]), findings)
 
 
 def _check_field(field: str, content: Any, known: FieldSection, findings: FieldFindings) -> None:

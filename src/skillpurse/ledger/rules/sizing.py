@@ -115,13 +115,13 @@ def with_cost_left(admitted: Admitted, accounts: Sequence[Budgeted]) -> Admitted
 
 
 def _cost_left(accounts: Sequence[Budgeted]) -> int | None:
-    lefts = (
-        budget.remaining
-        for account in accounts
-        for name, budget in account.budgets.items()
-        if budget.limit is not None and CEILING_OF_BUDGET.get(name) == "cost"
-    )
-    return min((left for left in lefts if left is not None), default=None)
+    least = None
+    for account in accounts:
+        for name, budget in account.budgets.items():
+            if budget.limit is not None and CEILING_OF_BUDGET.get(name) == "cost":
+                left = budget.remaining or 0
+                least = left if least is None else min(least, left)
+    return least
 
 
 def _room(accounts: Sequence[Budgeted], demand: Demand, *, ignore_siblings: bool) -> Room:
