@@ -6,9 +6,9 @@ A rule does no I/O and reads no clock. It checks first and moves money only once
 ``put`` for each row that it changed. Refusals are values; an exception is a bug, and rolls the batch back.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from enum import StrEnum, auto
-from typing import Annotated, ClassVar, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -41,6 +41,9 @@ class Rows:
         self.steady_ms = steady_ms
         self.changed: dict[RowName, Row] = {}
         self.deleted: set[RowName] = set()
+        # Which accounts and limits apply to what. Routine commands that follow one another work that out once.
+        self.worked_out: dict[Hashable, Any] = {}
+        self.in_routine = False
         self._load = load
         self._prefetch = prefetch
         self._seen: dict[RowName, Row | None] = {}
@@ -54,6 +57,15 @@ class Rows:
         if (row := self._seen.get((kind, key), _UNSEEN)) is _UNSEEN:
             row = self._seen[kind, key] = self._load(kind, key)
         return row  # type: ignore[return-value]
+
+    def remember(self, question: Hashable, answer: object, accounts: Iterable[Row]) -> None:
+        """For ``worked_out``. Not while an account is new and was never put: another answer may have its own copy."""
+        if not self.in_routine:
+            return
+        for account in accounts:
+            if self._seen.get((type(account), account.key)) is not account:
+                return
+        self.worked_out[question] = answer
 
     def need(self, kind: type[R], key: str) -> R:
         """A row that another row points to."""
@@ -150,7 +162,8 @@ class Refused(Answer, frozen=True):
 class Command(Struct, Generic[Outcome], frozen=True, kw_only=True, tag=True, tag_field="command", omit_defaults=True):
     """Applying a command twice is the same as applying it once, so a retry is harmless."""
 
-    # It comes with each call. It erases nothing, and its outcome shares nothing with a row that a rule may change.
+    # It comes with each call, and only holds or spends: it changes no limit, label or task's state, and erases nothing.
+    # Its outcome shares nothing with a row that a rule may change. So what it has read may serve the next such command.
     is_routine: ClassVar[bool] = False
 
     def apply(self, rows: Rows, now: int) -> Outcome:

@@ -99,7 +99,7 @@ OF_TREES = {
     "a pause or a close misses children": (lineage.halted, "for task in tasks:", "for task in tasks[:1]:"),
     "a closed task gets a child": (tasks.CreateTask._find_parent, "_unless_closed(", "task_account("),
     "a ceiling is raised with no funding": (tasks.SetCeilings.change, "limit > present", "False"),
-    "a reservation skips ancestors": (cycles.OnSubject.survey, "*reversed(lineage.tasks[1:]), ", ""),
+    "a reservation skips ancestors": (cycles.OnSubject._survey_afresh, "*reversed(lineage.tasks[1:]), ", ""),
 }
 OF_LABELS = {
     "a label doesn't pay": (lineage.Lineage.__init__, "*self.labels, self.tenant]", "*self.labels[1:], self.tenant]"),
@@ -110,7 +110,7 @@ OF_LABELS = {
     "a new limit forgets earlier spend": (Budget.set_limit, "self.restart(limit, self.used)", "self.restart(limit, 0)"),
     "a top-up is lost": (lineage.label_account, "limits[name] + budget.top_up", "limits[name]"),
     "a limit is topped up twice": (limits.FundLimit.apply, "rows.put(account, funding)", "rows.put(account)"),
-    "a reservation skips labels": (cycles.OnSubject.survey, "*(lineage.labels if lineage else ()), ", ""),
+    "a reservation skips labels": (cycles.OnSubject._survey_afresh, "*(lineage.labels if lineage else ()), ", ""),
     "daily spend has no labels": (spend.enter_in_day, "labels=dict(labels)", "labels={}"),
 }
 OF_PERIODS = {

@@ -31,7 +31,7 @@ from skillpurse.ledger.rules import alerts, blockers, confirming, money, operati
 from skillpurse.ledger.rules.attempts import Spelling, changed_term, earlier_attempt, names_of_effect
 from skillpurse.ledger.rules.journal import RefusedCall, enter_refusal
 from skillpurse.ledger.rules.keys import Key, is_bound, is_revoked, name_of_key
-from skillpurse.ledger.rules.lineage import Lineage
+from skillpurse.ledger.rules.lineage import Lineage, lineage_of
 from skillpurse.ledger.rules.operations import OperationEvent
 from skillpurse.ledger.rules.runs import InRun, halt_refusal, keep_alive, out_of_time, refuse
 from skillpurse.ledger.rules.sizing import Admitted, Demand, OutputRange, Stage, size_call, size_hold, with_cost_left
@@ -170,7 +170,7 @@ class Admit(_Request, frozen=True, kw_only=True):
         if (owner := self.owner(rows)) is None:
             return Refused(Reason.UNKNOWN_RUN)
         task, run = owner
-        lineage = Lineage(rows, task, now)
+        lineage = lineage_of(rows, task, now)
         if admitted_before := rows.get(Operation, f"{self.task}/{self.id}"):
             return self._with_left(self._answer_again(rows, lineage, run, admitted_before, now), lineage)
         answer = self._decide(rows, lineage, run, now)
@@ -348,7 +348,7 @@ class Charge(_Request, frozen=True, kw_only=True):
         ids = [f"{self.id}.{number}" for number in range(len(self.actions))]
         if any(rows.get(Operation, f"{self.task}/{name}") for name in ids):
             return Done()
-        answer = self._decide(rows, Lineage(rows, task, now), run, ids, now)
+        answer = self._decide(rows, lineage_of(rows, task, now), run, ids, now)
         if isinstance(answer, Refused) and _is_final(answer, self.stage):
             aimed_at = answer.stop.target if answer.stop else None
             action = next((one for one in self.actions if aimed_at and one.target == aimed_at), self.actions[0])

@@ -39,6 +39,14 @@ class Lineage:
         self.counting_tokens = [*self.tasks, self.tenant]
 
 
+def lineage_of(rows: Rows, task: Account, now: int) -> Lineage:
+    lineage: Lineage | None = rows.worked_out.get(task.key)
+    if lineage is None:
+        lineage = Lineage(rows, task, now)
+        rows.remember(task.key, lineage, lineage.paying)
+    return lineage
+
+
 def task_account(rows: Rows, task: str) -> Account | None:
     return rows.get(Account, task_scope(rows.tenant, task))
 

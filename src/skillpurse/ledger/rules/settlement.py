@@ -11,7 +11,7 @@ from skillpurse.ledger.rules import operations
 from skillpurse.ledger.rules.attempts import agents_task, names_of_effect
 from skillpurse.ledger.rules.journal import Change
 from skillpurse.ledger.rules.keys import is_bound
-from skillpurse.ledger.rules.lineage import Lineage, task_account
+from skillpurse.ledger.rules.lineage import Lineage, lineage_of, task_account
 from skillpurse.ledger.rules.operations import OperationEvent
 from skillpurse.ledger.rules.runs import InRun, charge_time
 
@@ -58,7 +58,7 @@ class Settle(InRun, frozen=True, kw_only=True):
         if operation.reported or operation.kind in ("own", "replay", "denial"):
             return Done(changed=False)
         task, run = owner
-        lineage = Lineage(rows, task, now)
+        lineage = lineage_of(rows, task, now)
         charge_time(rows, lineage.tasks, run, self.elapsed_ms)
         operation.reported, operation.failed, operation.usage = True, self.failed, self.usage
         operation.rates = self.rates or operation.rates

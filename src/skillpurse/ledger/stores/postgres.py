@@ -52,14 +52,13 @@ _DUE = "SELECT kind, key, body FROM skillpurse_ledger WHERE tenant = %s AND due_
 _LOAD = """SELECT (SELECT body FROM skillpurse_ledger WHERE tenant = e->>0 AND kind = e->>1 AND key = e->>2)
     FROM jsonb_array_elements(%s) WITH ORDINALITY AS wanted (e, n) ORDER BY n;"""
 # The bodies come apart from the other columns, one to a line, which spares escaping them and parsing that.
-_INSERT = """INSERT INTO skillpurse_ledger
+# An upsert always finds a row by the index, where an UPDATE with a join might scan the table.
+_WRITE = """INSERT INTO skillpurse_ledger
     SELECT e->>0, e->>1, e->>2, e->>3, (e->>4)::bigint, (e->>5)::bigint, body, (e->>6)::bigint
-    FROM ROWS FROM (jsonb_array_elements(%s), unnest(string_to_array(%s, chr(10)))) AS lines (e, body)"""
-_WRITE = f"""{_INSERT} ON CONFLICT (tenant, kind, key) DO UPDATE
+    FROM ROWS FROM (jsonb_array_elements(%s), unnest(string_to_array(%s, chr(10)))) AS lines (e, body)
+    ON CONFLICT (tenant, kind, key) DO UPDATE
     SET grp = excluded.grp, rank = excluded.rank, due_ms = excluded.due_ms, body = excluded.body,
     at_ms = excluded.at_ms;"""
-# These rows exist. An upsert always finds them by the index, where an UPDATE with a join might scan the table.
-_WRITE_BODIES = f"{_INSERT} ON CONFLICT (tenant, kind, key) DO UPDATE SET body = excluded.body;"
 _DELETE = """DELETE FROM skillpurse_ledger WHERE (tenant, kind, key) IN
     (SELECT e->>0, e->>1, e->>2 FROM jsonb_array_elements(%s) AS e);"""
 
@@ -266,11 +265,10 @@ def _statements_for(writes: Writes) -> tuple[str, list[str]]:
     """With their values. A body is compact JSON, so it has no line break."""
     statements = ""
     values: list[str] = []
-    for statement, lines in ((_WRITE, writes.whole), (_WRITE_BODIES, writes.bodies)):
-        if lines:
-            statements += statement
-            values.append(as_json([(*line[:6], line[7]) for line in lines]))
-            values.append("\n".join([line[6] for line in lines]))
+    if lines := writes.whole + writes.bodies:
+        statements += _WRITE
+        values.append(as_json([(*line[:6], line[7]) for line in lines]))
+        values.append("\n".join([line[6] for line in lines]))
     if writes.deleted:
         statements += _DELETE
         values.append(as_json(writes.deleted))

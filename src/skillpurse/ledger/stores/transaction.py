@@ -39,8 +39,12 @@ class Writes(msgspec.Struct):
 
 def likely_rows(batch: Batch) -> list[StoredName]:
     """The rows that a batch will probably read."""
-    names = [_stored_name(tenant, *name) for tenant, command in batch for name in command.names(tenant)]
-    return list(dict.fromkeys([*names, *(_stored_name(tenant, SteadyClock, "") for tenant, _ in batch)]))
+    by_tenant: dict[str, dict[RowName, None]] = {}
+    for tenant, command in batch:
+        names = by_tenant.get(tenant) or by_tenant.setdefault(tenant, {(SteadyClock, ""): None})
+        for name in command.names(tenant):
+            names[name] = None
+    return [_stored_name(tenant, kind, key) for tenant, names in by_tenant.items() for kind, key in names]
 
 
 def _stored_name(tenant: str, kind: type[Row], key: str) -> StoredName:
@@ -71,7 +75,11 @@ def run_batch(
             work = tenants[tenant] = _TenantsWork(_StoredRows(tenant, load, prefetch, at_hand), reading)
             if overdue := list(due(tenant, work.rows.steady_ms)):
                 lapse_due(work.rows, overdue, [one for owner, one in batch if owner == tenant], now)
-        outcomes.append(command.apply(work.rows, now))
+        rows = work.rows
+        rows.in_routine = command.is_routine and len(batch) > 1
+        if not rows.in_routine:
+            rows.worked_out.clear()
+        outcomes.append(command.apply(rows, now))
     writes = Writes()
     for work in tenants.values():
         work.add_changes(writes)

@@ -1,12 +1,12 @@
 """The requests that name a subject: reserve, decide, and record an event."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from skillpurse.ledger.machine import Command, Reason, Rows
-from skillpurse.ledger.rows import CEILING_OF_BUDGET, Account, Budgeted, Row, Stop, tenant_scope
+from skillpurse.ledger.machine import Command, Reason, RowName, Rows
+from skillpurse.ledger.rows import CEILING_OF_BUDGET, Account, Budgeted, Stop, tenant_scope
 from skillpurse.ledger.rules import blockers, money
 from skillpurse.ledger.rules.cycles import spending
 from skillpurse.ledger.rules.cycles.names import event_id
@@ -23,7 +23,7 @@ from skillpurse.ledger.rules.cycles.rows import (
     Tenant,
     Unit,
 )
-from skillpurse.ledger.rules.cycles.scopes import resolve, spell, task_of
+from skillpurse.ledger.rules.cycles.scopes import levels, resolve, spell, task_of
 from skillpurse.ledger.rules.cycles.spending import CyclesCharge, Limit
 from skillpurse.ledger.rules.journal import RefusedCall, enter_refusal
 from skillpurse.ledger.rules.lineage import Lineage, day_of, is_retired, tenant_account
@@ -53,15 +53,29 @@ class OnSubject(Command[Any], frozen=True, kw_only=True):
     unit: Unit
     amount: int
 
-    def names(self, tenant: str) -> Iterable[tuple[type[Row], str]]:
-        yield from ((Reservation, self.key), (Replay, self.key), (Tenant, ""), (Account, tenant_scope(tenant)))
+    def names(self, tenant: str) -> Iterable[RowName]:
+        names: list[RowName] = [
+            (Reservation, self.key),
+            (Replay, self.key),
+            (Tenant, ""),
+            (Account, tenant_scope(tenant)),
+        ]
         for scope in spell(self.subject, task_of(self.subject))[1:]:
-            yield Account, scope
+            names.append((Account, scope))
+        return names
 
     def out_of_reach(self, rows: Rows) -> Denial | None:
         return self.reach.refuses(self.subject) or self.reach.refuses_task(rows, self.subject)
 
     def survey(self, rows: Rows, now: int) -> SubjectSurvey:
+        question = "survey", self.unit, levels(self.subject)
+        found: SubjectSurvey | None = rows.worked_out.get(question)
+        if found is None:
+            found = self._survey_afresh(rows, now)
+            rows.remember(question, found, found.lineage.paying if found.lineage else found.payers)
+        return found
+
+    def _survey_afresh(self, rows: Rows, now: int) -> SubjectSurvey:
         scopes, accounts = resolve(rows, self.subject, now)
         scope, tenant = scopes[-1], accounts[0] if accounts else tenant_account(rows, now)
         task = spending.own_task(scope, accounts)
@@ -93,6 +107,8 @@ class OnSubject(Command[Any], frozen=True, kw_only=True):
 
 
 class Reserve(OnSubject, frozen=True, kw_only=True):
+    is_routine: ClassVar[bool] = True
+
     idempotency_key: str
     action: Action
     ttl_ms: int | None = None

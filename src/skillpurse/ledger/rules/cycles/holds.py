@@ -8,9 +8,14 @@ from skillpurse.ledger.rules.lineage import account_at, names_of_scopes, tenant_
 
 
 def holders(rows: Rows, reservation: Reservation, now: int) -> list[Budgeted]:
-    rows.expect(names_of_scopes(reservation.holders))
-    tenant = tenant_account(rows, now)
-    return [account_at(rows, tenant, scope) for scope in reservation.holders]
+    question = "holders", *reservation.holders
+    accounts: list[Budgeted] | None = rows.worked_out.get(question)
+    if accounts is None:
+        rows.expect(names_of_scopes(reservation.holders))
+        tenant = tenant_account(rows, now)
+        accounts = [account_at(rows, tenant, scope) for scope in reservation.holders]
+        rows.remember(question, accounts, accounts)
+    return accounts
 
 
 def let_go(rows: Rows, reservation: Reservation, accounts: list[Budgeted], status: Status) -> None:

@@ -75,6 +75,8 @@ class Step(OnReservation, frozen=True, kw_only=True):
 
 
 class Commit(Step, frozen=True, kw_only=True):
+    is_routine: ClassVar[bool] = True
+
     unit: Unit
     amount: int
     usage: dict[str, int] = {}
