@@ -20,16 +20,19 @@ def parse_money(value: object, what: str = "The amount", *, computed: bool = Fal
     if computed and isinstance(value, float):
         value = float(f"{value:.15g}")  # 0.1 + 0.2 is thirty cents, and no more
     text = value.strip() if isinstance(value, str) else _number_as_text(value, computed)
-    shown = shorten(repr(value) if isinstance(value, str) else text, 40)
     match = _AMOUNT.fullmatch(text) if len(text) < 100 else None
     if match is None or not (match["whole"] or match["fraction"]):
-        raise UsageError(f"{what} is {shown}, which {_fault(text)}.", _FIX)
+        raise UsageError(f"{what} is {_shown(value, text)}, which {_fault(text)}.", _FIX)
     fraction = (match["fraction"] or "").rstrip("0")
     if len(fraction) > 8 and not computed:
-        raise UsageError(f"{what} is {shown}, which is finer than $0.00000001.", "Use at most eight decimals.")
+        raise UsageError(
+            f"{what} is {_shown(value, text)}, which is finer than $0.00000001.", "Use at most eight decimals."
+        )
     amount = int(match["whole"].replace(",", "") or 0) * DOLLAR + int(fraction[:8].ljust(8, "0")) + (len(fraction) > 8)
     if amount > MAX_AMOUNT:
-        raise UsageError(f"{what} is {shown}, which is too large.", f"The most is {MAX_AMOUNT // DOLLAR} dollars.")
+        raise UsageError(
+            f"{what} is {_shown(value, text)}, which is too large.", f"The most is {MAX_AMOUNT // DOLLAR} dollars."
+        )
     return amount
 
 
@@ -39,6 +42,10 @@ def format_money(amount: int) -> str:
         return f"-{format_money(-amount)}"
     digits = str(amount).zfill(9)
     return f"{digits[:-8]}.{digits[-8:-6]}{digits[-6:].rstrip('0')}"
+
+
+def _shown(value: object, text: str) -> str:
+    return shorten(repr(value) if isinstance(value, str) else text, 40)
 
 
 def _number_as_text(value: object, computed: bool) -> str:

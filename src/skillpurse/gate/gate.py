@@ -154,7 +154,7 @@ class Gate:
         if cut and self.run.in_a_result:
             self._cuts[hold.id] = self._cut_error(hold)
         try:
-            if own_calls := self.tool_calls.agents_own(tool_calls):
+            if tool_calls and (own_calls := self.tool_calls.agents_own(tool_calls)):
                 await self._settle_and_admit(settlement, own_calls)
             else:
                 await self.run.settle(settlement, self.run.port)
@@ -205,8 +205,9 @@ class Gate:
 
     def _cost_left(self, admitted: Admitted) -> int | None:
         """A hosted agent is not told the tenant's, from which it would learn what other tasks spend."""
-        lefts = (admitted.left, None if self.run.key_id else admitted.tenant_left)
-        return min((left for left in lefts if left is not None), default=None)
+        if self.run.key_id or admitted.tenant_left is None:
+            return admitted.left
+        return admitted.tenant_left if admitted.left is None else min(admitted.left, admitted.tenant_left)
 
     def _demand(self, call: ModelCall) -> Demand:
         output = self._output_range(call) if call.choices else None

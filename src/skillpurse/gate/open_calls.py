@@ -40,6 +40,8 @@ class OpenCalls:
 
     def remove_effect(self, key: str) -> None:
         """It has been made, with whichever arguments."""
+        if not self._calls:
+            return
         with self._lock:
             self._calls = {operation: call for operation, call in self._calls.items() if call.key != key}
 

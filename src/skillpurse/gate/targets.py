@@ -40,6 +40,8 @@ _sorted_and_compact = json.JSONEncoder(sort_keys=True, separators=(",", ":")).en
 
 def canonical(value: Any) -> str:
     """The same text for JSON values that are equal, on every machine."""
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):  # as in the key of each `perform`
+        return f"[{','.join(map(_sorted_and_compact, value))}]"
     return _sorted_and_compact(_plain_numbers(value))
 
 

@@ -58,7 +58,8 @@ def tell_time(clock: SteadyClock | None, reading: ClockReading) -> tuple[SteadyC
     in_step = by_uptime - AGREE_MS - reading.lag_ms <= by_wall <= by_uptime + AGREE_MS
     if in_step:
         clock.steady_ms = max(clock.steady_ms, by_wall)
-        clock.doubted = [machine for machine in clock.doubted if machine != reading.machine]
+        if reading.machine in clock.doubted:
+            clock.doubted.remove(reading.machine)
         return clock, False
     if reading.machine in clock.doubted:
         by_wall_clocks = _on_a_new_machine(clock, reading, by_wall)

@@ -33,6 +33,7 @@ class RecentRows:
     def __init__(self, db: sqlite3.Connection, data_version: int) -> None:
         self.db, self.data_version = db, data_version
         self.tail = Tail(db)
+        self._cursor = db.cursor()
         self._bodies: dict[StoredName, str | None] = {}  # as the table has them. None: it has no such row
         self._first_due: dict[str, int | None] = {}  # by tenant
         self._decoded: DecodedRows = {}  # some of the tail's
@@ -74,7 +75,7 @@ class RecentRows:
             return line[6]
         if name in self._bodies:
             return self._bodies[name]
-        found = self.db.execute(_LOAD, name).fetchone()
+        found = self._cursor.execute(_LOAD, name).fetchone()
         self._keep(name, body := found[0] if found else None)
         return body
 

@@ -37,17 +37,20 @@ class Tail:
         self.lines: dict[StoredName, Line] = {
             name: (*line[:6], bytes(line[6]).decode(), line[7]) for name, line in newest.items()
         }
-        self._db = db
+        self._cursor = db.cursor()
         self._used = len(slots)
 
     def append(self, lines: list[Line]) -> bool:
         """Returns False, and writes nothing, if there is no room for them."""
-        raw = msgspec.Raw
-        data = _encode([(*line[:6], raw(line[6]), line[7]) for line in lines]) + b"\n"
+        unescaped = [
+            (tenant, kind, key, group, rank, due_ms, msgspec.Raw(body), at_ms)
+            for tenant, kind, key, group, rank, due_ms, body, at_ms in lines
+        ]
+        data = _encode(unescaped) + b"\n"
         if len(data) > SLOT_BYTES * min(MOST_SLOTS_A_COMMIT, SLOTS - self._used):
             return False
         for start in range(0, len(data), SLOT_BYTES):
-            self._db.execute(_FILL, (self._used, data[start : start + SLOT_BYTES].ljust(SLOT_BYTES)))
+            self._cursor.execute(_FILL, (self._used, data[start : start + SLOT_BYTES].ljust(SLOT_BYTES)))
             self._used += 1
         for line in lines:
             self.lines[line[:3]] = line
@@ -57,6 +60,6 @@ class Tail:
         """Empty it. The caller writes these lines to the table, in the same transaction."""
         if not self._used:
             return []
-        self._db.execute(_CLEAR)
+        self._cursor.execute(_CLEAR)
         lines, self.lines, self._used = self.lines, {}, 0
         return list(lines.values())
