@@ -1,4 +1,5 @@
 import contextlib
+import os
 import random
 import sqlite3
 from collections import Counter
@@ -108,6 +109,14 @@ def test_calls_in_a_row_go_to_the_tail_and_any_other_change_empties_it(desk):
     assert slots_in_use(desk.home.store) == 0
     desk("task", "erase", "t", "--yes")
     assert not [file for file in desk.home.store.parent.glob("*.db*") if b"a-private-receipt" in file.read_bytes()]
+
+
+def test_a_writer_of_small_commits_reuses_its_log(desk):
+    desk.create()
+    task = Task("t")
+    for number in range(400):  # which write 8 MiB
+        task.perform(f"refund-{number}", lambda _: None)
+    assert os.path.getsize(f"{desk.home.store}-wal") < 4 << 20
 
 
 def test_a_call_that_was_rolled_back_leaves_nothing_in_the_rows_at_hand(desk):

@@ -35,6 +35,7 @@ T = TypeVar("T")
 
 QUICK_COMMIT_S = 0.002
 MAX_VACUUM_BYTES = 64 << 20  # rewriting the file holds up calls, for about a second at this size
+SHORT_LOG_BYTES = 512 << 10
 COMMIT_BYTES = 64 << 10  # about what one commit adds to the log
 
 
@@ -45,6 +46,7 @@ class SqliteStore:
         self._writer, self._reader = SharedConnection(self._file), SharedConnection(self._file)
         self._last_written: RecentRows | None = None
         self._last_read: RecentRows | None = None
+        self._log_bytes = 0  # at the last look
         self._commit_s = 0.0  # a moving average
 
     def apply(self, batch: Batch) -> list[Any]:
@@ -173,8 +175,7 @@ class SqliteStore:
         return self._last_read
 
     def _write(self, batch: Batch, db: sqlite3.Connection) -> list[Any]:
-        # Commits to the tail are few and small, so the log is looked at only before the first.
-        if not (self._last_written and self._last_written.tail.lines) and self._log_is_long():
+        if self._is_time_for_checkpoint():
             self._checkpoint(db)
         db.execute("BEGIN IMMEDIATE")
         # If this is interrupted, nobody knows what the store has, so the next transaction starts afresh.
@@ -196,9 +197,19 @@ class SqliteStore:
         self._file.check_version(db)
         return RecentRows(db, data_version)
 
-    def _log_is_long(self) -> bool:
-        """The first commit after a checkpoint starts the log afresh, and cuts its file back to this size."""
+    def _is_time_for_checkpoint(self) -> bool:
+        """The first commit after a checkpoint starts the log afresh, and cuts its file back to ``LOG_BYTES``.
+
+        A small commit takes twice as long if it makes the file grow, so a writer of those goes back early.
+        """
+        tail = self._last_written.tail if self._last_written else None
+        if tail and tail.lines:
+            return False  # it has few slots, so we will look soon enough
         try:
-            return os.path.getsize(self._file.log_path) > sqlite_connection.LOG_BYTES
+            size = os.path.getsize(self._file.log_path)
         except FileNotFoundError:
             return False
+        has_grown, self._log_bytes = size > self._log_bytes, size
+        if tail and tail.was_appended_to and has_grown and size > SHORT_LOG_BYTES:
+            return True
+        return size > sqlite_connection.LOG_BYTES

@@ -37,6 +37,7 @@ class Tail:
         self.lines: dict[StoredName, Line] = {
             name: (*line[:6], bytes(line[6]).decode(), line[7]) for name, line in newest.items()
         }
+        self.was_appended_to = False
         self._cursor = db.cursor()
         self._used = len(slots)
 
@@ -54,6 +55,7 @@ class Tail:
             self._used += 1
         for line in lines:
             self.lines[line[:3]] = line
+        self.was_appended_to = True
         return True
 
     def take_all(self) -> list[Line]:
