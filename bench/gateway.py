@@ -37,21 +37,36 @@ def beside(work: str, ours: float, peer: float, unit: str, must: int | None = No
     return row(work, mine, theirs, f"{ratio:.1f}x", f"{must}x" if must else "", met=ratio >= (must or 0))
 
 
+def until_idle(servers: Sequence[Server]) -> None:
+    """LiteLLM goes on with the calls that wrk left behind, and would take a core from the next server."""
+    for _ in range(100):
+        before = sum(server.cpu_seconds() for server in servers)
+        time.sleep(0.3)
+        if sum(server.cpu_seconds() for server in servers) - before < 0.025:
+            return
+
+
 def in_turns(servers: Sequence[Server], rounds: int, measure: Callable[[Server], Load]) -> list[Load]:
-    results = [[measure(server) for server in servers] for _ in range(rounds)]
+    def alone(server: Server) -> Load:
+        until_idle(servers)
+        return measure(server)
+
+    results = [[alone(server) for server in servers] for _ in range(rounds)]
     return [Load(*map(statistics.median, zip(*loads, strict=True))) for loads in zip(*results, strict=True)]
 
 
-def compare(stub: Server, ours: Server, peer: Server, *, quick: bool) -> bool:
+def compare(stub: Server, ours: Server, peer: Server, relay: Server, *, quick: bool) -> bool:
     rounds, seconds, small, large = 1 if quick else 3, 2 if quick else 5, chat(4000), chat(10**6)
     servers = stub, ours, peer
     for server in servers:
         first_token_ms(server, 3)
         wrk(server, small, 4, seconds)
     row("", "skillpurse", "LiteLLM", "better", "must")
-    bare, mine, theirs = in_turns(servers, rounds, lambda server: wrk(server, small, 1, seconds))
+    wrk(relay, small, 1, seconds)
+    bare, mine, theirs, least = in_turns((*servers, relay), rounds, lambda server: wrk(server, small, 1, seconds))
     added = mine.median_ms - bare.median_ms, theirs.median_ms - bare.median_ms
     met = beside("Added to a 4 KB call, one client", *added, "ms", must=14)
+    beside("  by a bare relay in our place", least.median_ms - bare.median_ms, added[1], "ms")
     beside("  p99 of the whole call", mine.p99_ms, theirs.p99_ms, "ms")
     beside("  the server's CPU time a call", mine.cpu_ms, theirs.cpu_ms, "ms")
     mine, theirs = in_turns((ours, peer), rounds, lambda server: wrk(server, small, CLIENTS, 2 * seconds))
@@ -61,8 +76,7 @@ def compare(stub: Server, ours: Server, peer: Server, *, quick: bool) -> bool:
     peak, peers_peak = ours.mebibytes(peak=True), peer.mebibytes(peak=True)
     figures = f"{peak:.0f} MiB", f"{peers_peak:.0f} MiB", f"{peers_peak / peak:.1f}x"
     met &= row("  peak memory", *figures, f"at most {MOST_MIB} MiB", met=peak <= MOST_MIB)
-    # LiteLLM goes on with the calls that wrk left behind.
-    time.sleep(seconds)
+    until_idle(servers)
     direct, *through = (first_token_ms(server, 20 * rounds) for server in servers)
     beside("Added to a stream's first token", through[0] - direct, through[1] - direct, "ms")
     bare, mine, theirs = in_turns(servers, rounds, lambda server: wrk(server, large, 1, seconds))
@@ -111,8 +125,8 @@ def main() -> int:
         proxies.skillpurse(folder, stub, "--label", LABEL) as ours,
     ):
         proxies.ask_skillpurse(folder, "limit", "set", LABEL, "--cost", "1000000")
-        with proxies.litellm(folder, stub) as peer:
-            met = compare(stub, ours, peer, quick=args.quick)
+        with proxies.litellm(folder, stub) as peer, proxies.bare_relay(folder, stub) as relay:
+            met = compare(stub, ours, peer, relay, quick=args.quick)
         return 0 if books_agree(folder, stub, ours) and (met or args.quick) else 1
 
 

@@ -1,6 +1,7 @@
 """`Task.perform` beside two bare synced commits, a store with a million operations beside a new one, and start-up.
 
-Each pair takes turns, and each figure is a median. The stores are in the cache folder, since /tmp may never sync.
+The task has a label whose limit is in force. Each pair takes turns, and each figure is a median.
+The stores are in the cache folder, since /tmp may never sync.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from skillpurse.ledger.rules.settlement import Settle
 
 SKILLPURSE = str(Path(sys.executable).with_name("skillpurse"))
 BATCH = 1000
+LABEL = "customer=acme"
 
 
 def in_turns(rounds: int, times: int, *works: Callable[[], object]) -> list[float]:
@@ -51,7 +53,9 @@ def command(store: Path, *words: str) -> Callable[[], object]:
 
 
 def new_store(path: Path) -> Path:
-    command(path, SKILLPURSE, "task", "create", "t", "--cost", "1000000", "--per-target", "1000000")()
+    ceilings = "--cost", "1000000", "--per-target", "1000000"
+    command(path, SKILLPURSE, "task", "create", "t", *ceilings, "--label", LABEL)()
+    command(path, SKILLPURSE, "limit", "set", LABEL, "--cost", "1000000")()
     return path
 
 
@@ -77,6 +81,10 @@ def performer(store: Path) -> Callable[[], object]:
     return lambda: task.perform(f"refund-{next(numbers)}", lambda _: "done", cost="0.01")
 
 
+def many(work: Callable[[], object]) -> Callable[[], object]:
+    return lambda: [work() for _ in range(BATCH)]
+
+
 def bare_commits(path: Path) -> Callable[[], object]:
     db = sqlite3.connect(path, isolation_level=None)
     db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE log (entry)")
@@ -93,16 +101,19 @@ def main() -> int:
         fill(old, operations)
         shows = (command(store, SKILLPURSE, "task", "show", "t") for store in (new, old))
         show_new, show_old, python = in_turns(rounds, 1, *shows, command(new, sys.executable, "-c", "pass"))
-        on_new, on_old, bare = in_turns(
-            rounds, 100, performer(new), performer(old), bare_commits(Path(name, "bare.db"))
-        )
+        perform, commit = performer(new), bare_commits(Path(name, "bare.db"))
+        many(commit)()  # until its log has its full size, which halves a commit's time
+        on_new, on_old, bare = in_turns(rounds, 100, perform, performer(old), commit)
+        # A median leaves out the few commits that empty SQLite's tail or its log.
+        mean, bare_mean = (ms / BATCH for ms in in_turns(3, 1, many(perform), many(commit)))
         met = [
             row("Task.perform", on_new, bare, "two bare synced commits", 2.5),
             row(f"  after {operations:,} operations", on_old, on_new, "a new store", 1.5),
             row("task show, the whole command", show_new, python, "python -c pass", 10),
             row(f"  after {operations:,} operations", show_old, show_new, "a new store", 1.5),
         ]
-        print(f"That store takes {old.stat().st_size / operations:.0f} bytes an operation.")
+        print(f"The mean of {BATCH:,} performs in a row is {mean:.2f} ms, {mean / bare_mean:.2f}x that of the commits.")
+        print(f"The full store takes {old.stat().st_size / operations:.0f} bytes an operation.")
     return int(not all(met))
 
 

@@ -1,4 +1,4 @@
-"""Starts the stub provider and the two proxies in front of it, each with an environment and a HOME of its own."""
+"""Starts the stub provider and the proxies in front of it, each with an environment and a HOME of its own."""
 
 import contextlib
 import json
@@ -72,6 +72,13 @@ def run_offline(module: str) -> int:
 def stub(folder: Path) -> Iterator[Server]:
     command = [sys.executable, "-m", "bench.stub_provider"]
     with _started(folder / "stub", command, {"PYTHONPATH": str(_REPOSITORY)}, _DUMMY_KEY, "/") as server:
+        yield server
+
+
+@contextlib.contextmanager
+def bare_relay(folder: Path, provider: Server) -> Iterator[Server]:
+    command = [sys.executable, "-m", "bench.bare_relay", str(folder / "bare.db"), str(provider.port)]
+    with _started(folder / "relay", command, {"PYTHONPATH": str(_REPOSITORY)}, _DUMMY_KEY, "/") as server:
         yield server
 
 

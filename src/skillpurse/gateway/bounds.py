@@ -113,14 +113,12 @@ class Bound:
         # A deferred tool's definition isn't counted until some turn calls for it.
         self._deferred = _size(setting) if b'"defer_loading":true' in setting else 0
         self._turns = list(map(wire.encode, request.turns))
-        parts = [setting, *self._turns]
-        hashes, marked = array("q", map(hash, parts)), with_marks(parts)
-        for at, data in marked.items():
-            hashes[at] = hash(without_marks(data))
+        self._marked = marked = with_marks(setting, self._turns)
+        for data in marked.values():
             self._note_marks(data)
-        self._setting, self._hashes = hash((hashes[0], dialect.fields)), hashes[1:]
-        stem = self._turns[-1][:-_CLOSING_BYTES] if self._turns else b""
-        self._stem = len(stem), hash(stem)
+        setting_hash = hash(without_marks(setting) if 0 in marked else setting)
+        self._setting = hash((setting_hash, dialect.fields))
+        self._hashes, self._stem = array("q"), (0, 0)  # until `_hash_turns`
         self._turn_tokens = list(map(len if all(map(bytes.isascii, self._turns)) else _size, self._turns))
         for at, turn in enumerate(request.turns):
             for attachment in dialect.attachments(turn, request.model):
@@ -130,10 +128,20 @@ class Bound:
             self._tokens += self._weigh(attachment)
         # The same for an estimate, which leaves out each file that no count of the provider's includes.
         self._plain_tokens = self._tokens - self._file_tokens
-        self._prompt = Prompt(request, hashes[0], self._hashes, self._turn_tokens, marked)
+        self._prompt = Prompt(request, setting_hash, self._hashes, self._turn_tokens, marked)
         if self._has_unknown_size:
             self._tokens = max(self._tokens, self._window)
         self._uncounted = self._tokens  # the part of the bound that no count of the provider's backs
+
+    def _hash_turns(self) -> None:
+        """Most calls fit as they are, and need this only for the sake of later ones. So it waits until it is needed."""
+        if self._hashes or not self._turns:
+            return
+        marked = self._marked
+        for place, data in enumerate(self._turns, 1):
+            self._hashes.append(hash(without_marks(data) if place in marked else data))
+        stem = self._turns[-1][:-_CLOSING_BYTES]
+        self._stem = len(stem), hash(stem)
 
     def _note_marks(self, data: bytes) -> None:
         """The rates that its cache marks ask for."""
@@ -161,6 +169,7 @@ class Bound:
         counts = self._memory.counted.get(self._setting)
         if not counts:
             return
+        self._hash_turns()
         for earlier in takewhile(lambda count: count is not self._newest_used, reversed(counts)):
             unseen = self._unseen(earlier)
             self._plain_tokens = min(self._plain_tokens, earlier.tokens + unseen)
@@ -198,7 +207,7 @@ class Bound:
     def call(self, *, with_cache: bool = True) -> ModelCall:
         """The worst case, with the estimates that the policy allows. The closer to it that one is, the earlier."""
         request, policy = self._request, self._policy
-        cached, last_limit = self._memory.caches.find(self._prompt) if with_cache else (0, None)
+        cached, last_limit = self._find_in_cache() if with_cache else (0, None)
         open_ended = self._file_tokens or self._has_unknown_size or request.rereads or request.fees
         open_ended = open_ended or self._more_output > request.more_output
         trusted = cached if policy.trust_cache else 0
@@ -213,6 +222,10 @@ class Bound:
         if open_ended and policy.estimate_hold is None:
             unused = "estimate_hold"
         return replace(calls[0], bounded=self._bounded, estimates=tuple(calls[1:]), unused_setting=unused)
+
+    def _find_in_cache(self) -> tuple[int, int | None]:
+        self._hash_turns()
+        return self._memory.caches.find(self._prompt)
 
     def _keeping_cache(self, call: ModelCall, last_limit: int | None) -> ModelCall:
         """Claude's thinking budget must stay below the output limit, and a change of that budget voids the cache."""
@@ -291,15 +304,18 @@ class Bound:
                 tariffs[variant] = prices.tariff(variant)
         return tariffs
 
-    def release(self) -> None:
-        """Let go of the request's text, since a stream may stay open for minutes.
-
-        The body keeps its turns in their encoded form, so that sending it doesn't encode them again.
-        """
+    def lend_encoded_turns(self) -> None:
+        """The body gets its turns in their encoded form, so that sending it doesn't encode them again."""
         self._request.turns[:] = map(Raw, self._turns)
-        self._turns, self._request.turns, self._request.setting = [], [], {}
+        self._request.turns, self._request.setting = [], {}
+
+    def release(self) -> None:
+        """Let go of the request's text, since a stream may stay open for minutes."""
+        self._hash_turns()
+        self._turns, self._marked = [], {}
 
     def remember(self, reply: ParsedReply, usage: Usage) -> None:
+        self.release()
         # The usage of a provider's own loop is the sum of its turns, which says little of the cache.
         if self._bounded and not self._request.rereads:
             self._memory.caches.keep(self._prompt, reply.id, usage)

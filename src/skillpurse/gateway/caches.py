@@ -15,6 +15,7 @@ from skillpurse.gateway.dialects.dialect import ParsedRequest, Usage, setting_of
 # Agents move these marks along the conversation at every turn. No model reads them.
 _MARK = re.compile(rb',"(?:cache_control|prompt_cache_breakpoint)":\{[^{}]{0,80}\}|,\{"cachePoint":\{[^{}]{0,80}\}\}')
 _MARKS_NAME = re.compile(rb'"(?:cache_control"|prompt_cache_|cachePoint")')
+_OPENING_BRACE = ord("{")
 _CLAUDES_MARK = re.compile(rb'"(?:cache_control|cachePoint)":\{[^{}]{0,80}\}')
 # The shortest life of any provider's cache, from the start of the last call that used it.
 _LIFE_S = 300
@@ -27,11 +28,14 @@ _CALLS_KEPT = 64
 _NAMING_THE_LAST_REPLY = frozenset({"previous_response_id", "thread"})
 
 
-def with_marks(parts: Sequence[bytes]) -> dict[int, bytes]:
-    """Those that may hold a cache mark, by their place. The first part is the setting, and the rest are turns."""
-    # A turn's mark is an object inside it, which is far quicker to rule out.
-    nested = (at for at, data in enumerate(parts) if at == 0 or data.find(b"{", 1) > 0)
-    return {at: parts[at] for at in nested if _MARKS_NAME.search(parts[at])}
+def with_marks(setting: bytes, turns: Sequence[bytes]) -> dict[int, bytes]:
+    """The parts that may hold a cache mark, by their place: the setting at 0, and the turns from 1."""
+    marked = {0: setting} if _MARKS_NAME.search(setting) else {}
+    for place, data in enumerate(turns, 1):
+        # A mark is an object inside its turn, and most turns have none, which is far quicker to see.
+        if data.rfind(_OPENING_BRACE) > 0 and _MARKS_NAME.search(data):
+            marked[place] = data
+    return marked
 
 
 def without_marks(data: bytes) -> bytes:
@@ -41,7 +45,7 @@ def without_marks(data: bytes) -> bytes:
 class Prompt:
     """A request as a cache sees it. It holds hashes and sizes, never text.
 
-    The hashes ignore cache marks. ``marked`` has the parts with such marks: the setting at 0, and the turns from 1.
+    The hashes ignore cache marks, and are filled in before it is compared. ``marked`` is from ``with_marks``.
     """
 
     def __init__(
@@ -70,7 +74,7 @@ class Prompt:
     def _read_marks(self, request: ParsedRequest, marked: Mapping[int, bytes]) -> None:
         found = {covers: _CLAUDES_MARK.findall(data) for covers, data in marked.items()}
         if automatic := request.setting.get("cache_control"):
-            found[len(self.hashes)] = [wire.encode(automatic)]
+            found[len(self.turn_tokens)] = [wire.encode(automatic)]
         self.marks = [covers for covers, marks in found.items() if marks]
         if self.marks and b'"1h"' in found[self.marks[-1]][-1]:
             self.life_s = _LONG_LIFE_S

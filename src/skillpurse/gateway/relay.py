@@ -196,7 +196,7 @@ class Relay:
 
     async def _send_until_accepted(self, limit: int | None) -> "ProviderReply":
         """If the server rejects something that the gate added, the call is reworded under the same hold."""
-        self._bound.release()
+        self._bound.lend_encoded_turns()
         body, self._body = wire.encode(self._body), {}
         shown: dict[str, object] = {}  # the quirks that its rejections point to
         for _ in range(rejections.MOST_REWORDINGS):
@@ -231,7 +231,7 @@ class Relay:
         headers = self._upstream.request_headers(self._client.headers, self._client.token)
         self._sent, self._sent_at = True, time.monotonic()
         try:
-            return await self._connections.send(self._upstream, url, headers, body)
+            return await self._connections.send(self._upstream, url, headers, body, once_written=self._bound.release)
         except HttpError as error:
             self._sent = error.code != "provider_unreachable"
             raise

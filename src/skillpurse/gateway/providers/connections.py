@@ -1,8 +1,10 @@
 """Pooled connections to the providers. Importing aiohttp is slow, so the first model call imports this."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from skillpurse.gateway import wire
@@ -76,13 +78,33 @@ class ProviderReply:
         self._response.release()
 
 
+class _Body(aiohttp.BytesPayload):
+    def __init__(self, data: bytes, once_written: Callable[[], object]) -> None:
+        super().__init__(data)
+        self._once_written = once_written
+
+    async def write_with_length(self, writer: AbstractStreamWriter, content_length: int | None) -> None:
+        await super().write_with_length(writer, content_length)
+        self._once_written()
+
+
 class Connections:
     def __init__(self, patience: float) -> None:
         self._timeout = aiohttp.ClientTimeout(total=None, connect=_CONNECT_SECONDS, sock_read=patience)
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
 
-    async def send(self, upstream: Upstream, url: str, headers: dict[str, str], body: bytes | None) -> ProviderReply:
-        """An HttpError's code is ``provider_unreachable`` only if the request was never sent."""
+    async def send(
+        self,
+        upstream: Upstream,
+        url: str,
+        headers: dict[str, str],
+        body: bytes | None,
+        once_written: Callable[[], object] = lambda: None,
+    ) -> ProviderReply:
+        """``once_written`` is for work that can be done while the provider does its own.
+
+        An HttpError's code is ``provider_unreachable`` only if the request was never sent.
+        """
         session = self._sessions.get(upstream.secure) or self._open(upstream.secure)
         method = "GET" if body is None else "POST"
         try:
@@ -92,7 +114,7 @@ class Connections:
             response = await session.request(
                 method,
                 target,
-                data=body,
+                data=None if body is None else _Body(body, once_written),
                 headers=headers,
                 proxy=upstream.proxy,
                 # A redirect would take the key to another host.
