@@ -20,6 +20,9 @@ from skillpurse import CeilingReached, Task, Unavailable, Unconfirmed
 from skillpurse.cli.main import main
 from skillpurse.folders import state_folder
 from skillpurse.ledger import clock
+from skillpurse.ledger.client import Ledger
+from skillpurse.ledger.rows import Run
+from skillpurse.ledger.rules.admission import RecordRefusal
 from skillpurse.testing import Call, Reply, ScriptedProvider
 from tests.releases.spool import leave_unsent_settlements
 from tests.support import cycles
@@ -226,11 +229,22 @@ def work():
     erase()
 
 
+def leave_a_tail():
+    """The second small commit in a row stays in SQLite's tail."""
+    with contextlib.closing(Ledger.open()) as ledger:
+        run = ledger.page(Run, group="ticket")[0].id
+        for name in ("first", "second"):
+            ledger.apply(RecordRefusal(task="ticket", run=run, id=name, kind="model", name=name, reason="unmetered"))
+        with ledger.store.connection() as db:
+            assert db.execute("SELECT 1 FROM skillpurse_tail WHERE used").fetchall()
+
+
 def answer():
     printed = {"at_ms": set_clocks(AN_HOUR_LATER, ticking=False)}
     # A write, so that every lease has lapsed and nothing changes with time but the periods.
     command("task set late --actions 9")
     printed["key create"] = command("key create --role viewer --task batch")
+    leave_a_tail()
     printed["answers"] = {question: command(question) for question in QUESTIONS}
     command("store check")
     command("store export export.jsonl")

@@ -89,7 +89,6 @@ class LiveRun:
         self.gave_up_on_ledger = False
         self.on_stop: Callable[[], object] = lambda: None  # may be called on the heartbeat's thread
         self._opening: OpenRun | None = None
-        self._inherited_trace = os.environ.get("TRACEPARENT")
         self._has_admitted = False
         self._unsent: dict[str, Settle] = {}  # by operation: the settlements that an outage kept from the ledger
 
@@ -147,7 +146,7 @@ class LiveRun:
             "above": self.lease.above,
             "elapsed_ms": self.lease.elapsed_ms(),
             "key_id": self.key_id,
-            "traceparent": traces.traceparent(self._inherited_trace),
+            "traceparent": traces.traceparent(),
         }
 
     @property

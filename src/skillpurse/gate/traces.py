@@ -20,9 +20,9 @@ class Origin(NamedTuple):
 origin: ContextVar[Origin] = ContextVar("skillpurse_origin", default=Origin())  # noqa: B039 - a tuple
 
 
-def traceparent(inherited: str | None) -> str | None:
-    """The request's own, or else that of the span which the program is in, or else the ``inherited`` one."""
-    for text in (origin.get().traceparent, _current_span(), inherited):
+def traceparent() -> str | None:
+    """The request's own, or else that of the span which the program is in, or else the one that started it."""
+    for text in (origin.get().traceparent, _current_span(), os.environ.get("TRACEPARENT")):
         if text and _TRACEPARENT.fullmatch(text):
             return text
     return None

@@ -113,7 +113,7 @@ class Bound:
         # A deferred tool's definition isn't counted until some turn calls for it.
         self._deferred = _size(setting) if b'"defer_loading":true' in setting else 0
         self._turns = list(map(wire.encode, request.turns))
-        self._marked = marked = with_marks(setting, self._turns)
+        self._marked = marked = with_marks(setting, request.turns, self._turns)
         for data in marked.values():
             self._note_marks(data)
         setting_hash = hash(without_marks(setting) if 0 in marked else setting)

@@ -15,7 +15,7 @@ from skillpurse.gateway.dialects.dialect import ParsedRequest, Usage, setting_of
 # Agents move these marks along the conversation at every turn. No model reads them.
 _MARK = re.compile(rb',"(?:cache_control|prompt_cache_breakpoint)":\{[^{}]{0,80}\}|,\{"cachePoint":\{[^{}]{0,80}\}\}')
 _MARKS_NAME = re.compile(rb'"(?:cache_control"|prompt_cache_|cachePoint")')
-_OPENING_BRACE = ord("{")
+_PLAIN_FIELDS = frozenset({"role", "content", "name", "tool_call_id", "type"})
 _CLAUDES_MARK = re.compile(rb'"(?:cache_control|cachePoint)":\{[^{}]{0,80}\}')
 # The shortest life of any provider's cache, from the start of the last call that used it.
 _LIFE_S = 300
@@ -28,13 +28,14 @@ _CALLS_KEPT = 64
 _NAMING_THE_LAST_REPLY = frozenset({"previous_response_id", "thread"})
 
 
-def with_marks(setting: bytes, turns: Sequence[bytes]) -> dict[int, bytes]:
+def with_marks(setting: bytes, turns: Sequence[object], encoded: Sequence[bytes]) -> dict[int, bytes]:
     """The parts that may hold a cache mark, by their place: the setting at 0, and the turns from 1."""
     marked = {0: setting} if _MARKS_NAME.search(setting) else {}
-    for place, data in enumerate(turns, 1):
-        # A mark is an object inside its turn, and most turns have none, which is far quicker to see.
-        if data.rfind(_OPENING_BRACE) > 0 and _MARKS_NAME.search(data):
-            marked[place] = data
+    for at, turn in enumerate(turns):
+        if isinstance(turn, dict) and isinstance(turn.get("content"), str) and _PLAIN_FIELDS.issuperset(turn):
+            continue  # most are only text, and need no search
+        if _MARKS_NAME.search(encoded[at]):
+            marked[at + 1] = encoded[at]
     return marked
 
 
@@ -45,7 +46,7 @@ def without_marks(data: bytes) -> bytes:
 class Prompt:
     """A request as a cache sees it. It holds hashes and sizes, never text.
 
-    The hashes ignore cache marks, and are filled in before it is compared. ``marked`` is from ``with_marks``.
+    The hashes ignore cache marks. ``Bound`` fills them in later, before any comparison. ``marked`` is ``with_marks``'.
     """
 
     def __init__(
@@ -63,9 +64,8 @@ class Prompt:
         self.hashes, self.turn_tokens, self.continues = hashes, turn_tokens, request.continues
         self.began = time.monotonic()
         self.output_limit = request.limit  # as it was sent
-        self.marks: list[
-            int
-        ] = []  # Claude caches only up to a mark. Each is kept as the number of turns that it covers.
+        # Claude caches only up to a mark. Each is kept as the number of turns that it covers.
+        self.marks: list[int] = []
         self.life_s = _LIFE_S
         self.blocks: list[int] = []  # in each turn up to the last mark
         if marked:

@@ -41,6 +41,7 @@ class Rows:
         self.steady_ms = steady_ms
         self.changed: dict[RowName, Row] = {}
         self.deleted: set[RowName] = set()
+        self.has_erased = False  # a routine command sets it when it clears text of which no copy may stay
         # Which accounts and limits apply to what. Routine commands that follow one another work that out once.
         self.worked_out: dict[Hashable, Any] = {}
         self.in_routine = False
@@ -162,8 +163,9 @@ class Refused(Answer, frozen=True):
 class Command(Struct, Generic[Outcome], frozen=True, kw_only=True, tag=True, tag_field="command", omit_defaults=True):
     """Applying a command twice is the same as applying it once, so a retry is harmless."""
 
-    # It comes with each call, and only holds or spends: it changes no limit, label or task's state, and erases nothing.
-    # Its outcome shares nothing with a row that a rule may change. So what it has read may serve the next such command.
+    # It comes with each call, and only holds or spends: it changes no limit, label or task's state. Its outcome shares
+    # nothing with a row that a rule may change. So the next such command may reuse its rows and `Rows.worked_out`, and
+    # SQLite may commit it to its tail.
     is_routine: ClassVar[bool] = False
 
     def apply(self, rows: Rows, now: int) -> Outcome:

@@ -19,7 +19,7 @@ PAUSE_S = 0.02  # after each write, so that a busy server wakes the thread for m
 _Entry = tuple[float, str, dict[str, Any]]  # when it happened, the event's name, and its fields
 
 _KEY = re.compile(r"skp_[0-9a-f]{7,}")
-_encode = json.JSONEncoder(default=str, check_circular=False).encode
+_encode = json.JSONEncoder(default=str).encode
 
 
 class Log(QueueHandler):
@@ -82,7 +82,10 @@ def _line(at: float, name: str, fields: dict[str, Any]) -> str:
     line = {"time": f"{_date_and_time(int(at))}.{int(at % 1 * 1000):03d}Z", "event": name, **fields}
     if None in fields.values():
         line = {field: value for field, value in line.items() if value is not None}
-    return _encode(line) + "\n"
+    try:
+        return _encode(line) + "\n"
+    except Exception as error:  # a bug, which must not end the log
+        return _line(*_fault(error))
 
 
 @lru_cache(maxsize=2)

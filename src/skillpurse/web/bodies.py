@@ -4,8 +4,7 @@ import asyncio
 import time
 import zlib
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from tempfile import TemporaryFile
+from tempfile import SpooledTemporaryFile
 
 from starlette.types import Message, Receive, Scope
 
@@ -53,7 +52,7 @@ class BodyReader:
         encoding = (header(scope, b"content-encoding") or "identity").lower()
         if not first.get("more_body") and encoding == "identity" and len(body) <= SMALL_BYTES:
             return body  # the usual case
-        return await self._collected(self._inflated(self._arriving(first, receive), encoding))
+        return await self._spooled(self._inflated(self._arriving(first, receive), encoding))
 
     def release(self, size: int) -> None:
         """Say that a body of this size, and all that was made from it, is gone from memory."""
@@ -61,31 +60,21 @@ class BodyReader:
             self._memory_bytes -= size
             self._released.set()
 
-    async def _collected(self, parts: AsyncGenerator[bytes]) -> bytes:
-        first_parts, size = [], 0
-        async with aclosing(parts):
-            async for part in parts:
-                first_parts.append(part)
-                size += len(part)
-                if size > self._limit:
-                    raise self._too_large()
-                if size > SMALL_BYTES:
-                    return await self._spooled(first_parts, parts)
-        return b"".join(first_parts)
-
-    async def _spooled(self, unwritten: list[bytes], rest: AsyncGenerator[bytes]) -> bytes:
+    async def _spooled(self, parts: AsyncGenerator[bytes]) -> bytes:
         size = 0
         try:
-            with TemporaryFile() as spool:
-                while (part := unwritten.pop(0) if unwritten else await anext(rest, None)) is not None:
+            with SpooledTemporaryFile(SMALL_BYTES) as spool:
+                async for part in parts:
                     size += len(part)
                     self._disk_bytes += len(part)
                     if size > self._limit:
                         raise self._too_large()
-                    if self._disk_bytes > MAX_DISK_BYTES:
+                    if size > SMALL_BYTES and self._disk_bytes > MAX_DISK_BYTES:
                         raise _busy()
                     spool.write(part)
                 spool.seek(0)
+                if size <= SMALL_BYTES:
+                    return spool.read()
                 await self._wait_for_memory(size)
                 body = spool.read()
                 self._memory_bytes += size
@@ -94,6 +83,7 @@ class BodyReader:
             raise _busy() from error
         finally:
             self._disk_bytes -= size
+            await parts.aclose()
 
     async def _wait_for_memory(self, size: int) -> None:
         async with asyncio.timeout(MAX_QUEUED_S), self._queue:
@@ -124,7 +114,7 @@ class BodyReader:
         """A decoder takes megabytes, so a body gets one only when it has arrived whole, and never waits with it."""
         import zstandard
 
-        packed = await self._collected(parts)
+        packed = await self._spooled(parts)
         try:
             with zstandard.ZstdDecompressor().stream_reader(packed, read_across_frames=True) as reader:
                 while part := reader.read(SMALL_BYTES):

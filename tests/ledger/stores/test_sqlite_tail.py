@@ -9,38 +9,22 @@ import pytest
 from skillpurse import Task
 from skillpurse.errors import Unavailable
 from skillpurse.ledger.client import Ledger
-from skillpurse.ledger.clock import ClockReading
-from skillpurse.ledger.machine import Query
-from skillpurse.ledger.rows import Operation
+from skillpurse.ledger.rows import Operation, TargetCount
 from skillpurse.ledger.rules.admission import Admit
 from skillpurse.ledger.rules.runs import OpenRun
+from skillpurse.ledger.rules.settlement import Settle
 from skillpurse.ledger.stores import sqlite_recent, sqlite_tail
-from skillpurse.ledger.stores.sqlite import SqliteStore
+from skillpurse.ledger.stores.sqlite import SHORT_LOG_BYTES, SqliteStore
+from skillpurse.ledger.stores.sqlite_connection import StoreFile
 from skillpurse.ledger.stores.store import Scan
+from tests.ledger.simulation.history import history_of
 from tests.ledger.simulation.plain_books import TENANT
-from tests.ledger.simulation.world import simulate
 from tests.support.memory_store import MemoryStore
 
 
 def slots_in_use(path):
     with contextlib.closing(sqlite3.connect(path)) as db:
         return db.execute("SELECT count(*) FROM skillpurse_tail WHERE used").fetchone()[0]
-
-
-def history_of(seed, monkeypatch):
-    """The batches of one simulated history that write, each with its reading of the clocks."""
-    history, apply = [], MemoryStore.apply
-
-    def record(store, commands, now):
-        reading = now if isinstance(now, ClockReading) else ClockReading(now, "machine", now)
-        if writing := [command for command in commands if not isinstance(command, Query)]:
-            history.append((writing, reading))
-        return apply(store, commands, reading)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(MemoryStore, "apply", record)
-        simulate(seed)
-    return history
 
 
 def every_line(store, tenant=None):
@@ -136,12 +120,52 @@ def test_a_call_that_was_rolled_back_leaves_nothing_in_the_rows_at_hand(desk):
     assert desk.json("task", "show", "t")["ceilings"]["cost"]["held"] == "0.02"
 
 
-def test_a_damaged_tail_admits_nothing(desk):
+def test_a_side_effects_arguments_leave_the_file_when_its_outcome_is_known(desk):
+    desk.create()
+    with contextlib.closing(Ledger.open()) as ledger:
+        ledger.apply(OpenRun(task="t", run="r", runtime="test", host="here"))
+        ledger.apply(Admit(task="t", run="r", id="a", kind="effect", name="n", effect="e", arguments='"private"'))
+        ledger.apply(Settle(task="t", run="r", id="a", report="happened"))
+    assert b"private" not in desk.home.store.read_bytes()
+
+
+def test_a_long_read_brings_one_early_checkpoint_for_each_emptied_tail_at_most(desk, monkeypatch):
+    desk.create(cost="100")
+    ledger, checkpoints = Ledger.open(), []
+    monkeypatch.setattr(StoreFile, "checkpoint_while_locked", lambda _: checkpoints.append(1))  # as if it were blocked
+    ledger.apply(OpenRun(task="t", run="r", runtime="test", host="here"))
+    calls = [("default", Admit(task="t", run="r", id=f"n{number}", kind="tool", name="n")) for number in range(401)]
+    ledger.store.apply(calls[:1])
+    for start in range(1, 401, 8):
+        ledger.store.apply(calls[start : start + 8])
+    assert os.path.getsize(f"{desk.home.store}-wal") > SHORT_LOG_BYTES
+    assert len(checkpoints) <= 1
+
+
+def test_a_search_finds_the_same_in_the_tail_and_in_the_table(desk):
+    desk.create()
+    ledger = Ledger.open()
+    ledger.apply(OpenRun(task="t", run="r", runtime="test", host="here"))
+    for name in ("ÉCOLE", "élan"):
+        ledger.apply(Admit(task="t", run="r", id=name[1:], kind="tool", name="n", target=name))
+
+    def found():
+        texts = ("ÉCOLE", "École", "ÉLAN", "cole")
+        return [[row.name for row in ledger.page(TargetCount, contains=text)] for text in texts]
+
+    assert slots_in_use(desk.home.store) > 0
+    in_tail = found()
+    desk("task", "pause", "t")
+    assert in_tail == found() == [["ÉCOLE"], ["ÉCOLE"], ["élan"], ["ÉCOLE"]]
+
+
+@pytest.mark.parametrize("damaged", ["substr(lines, 1, 100)", "CAST(replace(lines, 'perform', x'ff') AS BLOB)"])
+def test_a_damaged_tail_admits_nothing(desk, damaged):
     desk.create()
     task, sent = Task("t"), []
     task.perform("first", sent.append, cost="0.01")
     with contextlib.closing(sqlite3.connect(desk.home.store, isolation_level=None)) as db:
-        assert db.execute("UPDATE skillpurse_tail SET lines = substr(lines, 1, 100) WHERE used").rowcount
+        assert db.execute(f"UPDATE skillpurse_tail SET lines = {damaged} WHERE used").rowcount
     with pytest.raises(Unavailable, match="damaged"):
         task.perform("second", sent.append, cost="0.01")
     assert len(sent) == 1

@@ -170,6 +170,7 @@ def advance(
     if state in _HOLDING:
         operation.settled_ms = None
     else:
+        rows.has_erased |= operation.arguments is not None
         operation.arguments = None
         operation.settled_ms = operation.settled_ms or now
     task.active_ms = now

@@ -67,12 +67,21 @@ def _finds(scan: Scan, group: str | None, rank: int, key: str) -> bool:
     """Whether ``_scan_sql`` would find this row, if it were stored."""
     if scan.key not in (None, key) or scan.group not in (None, group) or not key.startswith(scan.prefix):
         return False
-    if scan.contains.lower() not in key.removeprefix(scan.prefix).lower():
+    if not any(text in _ascii_lower(key.removeprefix(scan.prefix)) for text in _spellings(scan.contains)):
         return False
     if scan.after is None:
         return True
     here, last = _position(scan, rank, key), _position(scan, *scan.after)
     return here < last if scan.descending else here > last
+
+
+def _spellings(text: str) -> list[str]:
+    """The databases put only ASCII in lower case, so other letters are looked for as typed, and in lower case."""
+    return list({text.lower(), _ascii_lower(text)})
+
+
+def _ascii_lower(text: str) -> str:
+    return text.encode(errors="surrogatepass").lower().decode(errors="surrogatepass")
 
 
 def _scan_sql(tenant: str, scan: Scan, limit: int) -> tuple[str, list[object]]:
@@ -94,8 +103,9 @@ def _scan_sql(tenant: str, scan: Scan, limit: int) -> tuple[str, list[object]]:
     elif scan.prefix:
         where("substr(key, 1, ?) = ?", len(scan.prefix), scan.prefix)
     if scan.contains:
-        literal = scan.contains.lower().replace("!", "!!").replace("%", "!%").replace("_", "!_")
-        where("lower(substr(key, ?)) LIKE ? ESCAPE '!'", len(scan.prefix) + 1, f"%{literal}%")
+        literals = [text.replace("!", "!!").replace("%", "!%").replace("_", "!_") for text in _spellings(scan.contains)]
+        either = " OR ".join(["lower(substr(key, ?)) LIKE ? ESCAPE '!'"] * len(literals))
+        where(f"({either})", *(value for literal in literals for value in (len(scan.prefix) + 1, f"%{literal}%")))
     if scan.after and scan.group is not None:
         where(f"(rank, key) {past} (?, ?)", *scan.after)
     elif scan.after:

@@ -47,6 +47,7 @@ class SqliteStore:
         self._last_written: RecentRows | None = None
         self._last_read: RecentRows | None = None
         self._log_bytes = 0  # at the last look
+        self._has_used_tail = False  # since then
         self._commit_s = 0.0  # a moving average
 
     def apply(self, batch: Batch) -> list[Any]:
@@ -202,14 +203,13 @@ class SqliteStore:
 
         A small commit takes twice as long if it makes the file grow, so a writer of those goes back early.
         """
-        tail = self._last_written.tail if self._last_written else None
-        if tail and tail.lines:
-            return False  # it has few slots, so we will look soon enough
+        if self._last_written and self._last_written.tail.lines:
+            self._has_used_tail = True
+            return False  # the tail has few slots, so we will look soon enough
+        has_used_tail, self._has_used_tail = self._has_used_tail, False
         try:
             size = os.path.getsize(self._file.log_path)
         except FileNotFoundError:
             return False
         has_grown, self._log_bytes = size > self._log_bytes, size
-        if tail and tail.was_appended_to and has_grown and size > SHORT_LOG_BYTES:
-            return True
-        return size > sqlite_connection.LOG_BYTES
+        return size > (SHORT_LOG_BYTES if has_used_tail and has_grown else sqlite_connection.LOG_BYTES)

@@ -26,7 +26,7 @@ LOCK_WAIT_S = 10.0
 CACHE_KIB = 8192  # for the leaves of the key index, which new rows reach at random
 LOG_BYTES = 24 << 20  # of the write-ahead log between checkpoints, each of which syncs twice more
 
-_FAULTS = sqlite3.Error, OSError, msgspec.DecodeError, MissingRow
+_FAULTS = sqlite3.Error, OSError, msgspec.DecodeError, UnicodeDecodeError, MissingRow
 _RESTORE = "Restore it from a backup, or correct SKILLPURSE_STORE. A new store would forget what was spent."
 _FAILURES: dict[int, tuple[type[Unavailable], str]] = {
     sqlite3.SQLITE_BUSY: (Outage, "Another process holds its lock. End that process, or try again."),
@@ -159,7 +159,7 @@ class StoreFile:
         if 0 < version < VERSION and not allow_old:
             raise NeedsUpgrade(self.path)
         if version == VERSION:
-            db.execute(sqlite_schema.TAIL)  # a store is whole without one
+            db.execute(sqlite_schema.TAIL)  # the first builds of this version made none
 
     def version(self, db: sqlite3.Connection) -> int:
         """0 if there are no tables. A newer store is refused."""

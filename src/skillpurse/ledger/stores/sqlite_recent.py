@@ -33,7 +33,6 @@ class RecentRows:
     def __init__(self, db: sqlite3.Connection, data_version: int) -> None:
         self.db, self.data_version = db, data_version
         self.tail = Tail(db)
-        self._cursor = db.cursor()
         self._bodies: dict[StoredName, str | None] = {}  # as the table has them. None: it has no such row
         self._first_due: dict[str, int | None] = {}  # by tenant
         self._decoded: DecodedRows = {}  # some of the tail's
@@ -51,7 +50,8 @@ class RecentRows:
         lines = writes.whole + writes.bodies
         if not (lines or writes.deleted):
             return outcomes, False
-        if not may_use_tail or writes.deleted or writes.changes_due or not self.tail.append(lines):
+        needs_table = writes.deleted or writes.erases or writes.changes_due
+        if needs_table or not may_use_tail or not self.tail.append(lines):
             self._write_to_table(writes)
         self._writes_alone = True
         return outcomes, True
@@ -75,7 +75,7 @@ class RecentRows:
             return line[6]
         if name in self._bodies:
             return self._bodies[name]
-        found = self._cursor.execute(_LOAD, name).fetchone()
+        found = self.db.execute(_LOAD, name).fetchone()
         self._keep(name, body := found[0] if found else None)
         return body
 

@@ -5,7 +5,8 @@ that makes one call after another commits each call's rows to a slot of the tail
 are used up, or anything else is written, that transaction moves the tail into the table.
 
 The tail is in the same file, and is synced, locked and rolled back with it. Whoever reads the table must lay the tail
-over it. The tail never deletes a row or changes when one is due, so the index of what is due is always right.
+over it. A commit that erases anything goes to the table, so that no old copy stays behind. So does one that changes
+when a row is due, so the table's index of that is always right.
 """
 
 import sqlite3
@@ -19,7 +20,8 @@ SLOT_BYTES = 4000  # a row of this size has a page to itself, and SQLite overwri
 MOST_SLOTS_A_COMMIT = 4
 
 _READ = "SELECT lines FROM skillpurse_tail WHERE used ORDER BY slot"
-_FILL = "INSERT INTO skillpurse_tail VALUES (?, 1, ?) ON CONFLICT DO UPDATE SET used = 1, lines = excluded.lines"
+_FILL = """INSERT INTO skillpurse_tail VALUES (?, 1, ?)
+    ON CONFLICT (slot) DO UPDATE SET used = 1, lines = excluded.lines"""
 _CLEAR = f"UPDATE skillpurse_tail SET used = 0, lines = zeroblob({SLOT_BYTES}) WHERE used"
 
 # The slots in use, joined, are JSON: one array of lines for each commit, with spaces up to the end of its last slot.
@@ -32,13 +34,12 @@ class Tail:
     """As one transaction read it. It stays true for its connection until another commits, or this one rolls back."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
-        slots = [data for (data,) in db.execute(_READ)]
+        slots = [data for (data,) in db.execute(_READ).fetchall()]
         newest = {line[:3]: line for commit in _decode_commits(b"".join(slots)) for line in commit}
         self.lines: dict[StoredName, Line] = {
             name: (*line[:6], bytes(line[6]).decode(), line[7]) for name, line in newest.items()
         }
-        self.was_appended_to = False
-        self._cursor = db.cursor()
+        self._db = db
         self._used = len(slots)
 
     def append(self, lines: list[Line]) -> bool:
@@ -51,17 +52,16 @@ class Tail:
         if len(data) > SLOT_BYTES * min(MOST_SLOTS_A_COMMIT, SLOTS - self._used):
             return False
         for start in range(0, len(data), SLOT_BYTES):
-            self._cursor.execute(_FILL, (self._used, data[start : start + SLOT_BYTES].ljust(SLOT_BYTES)))
+            self._db.execute(_FILL, (self._used, data[start : start + SLOT_BYTES].ljust(SLOT_BYTES)))
             self._used += 1
         for line in lines:
             self.lines[line[:3]] = line
-        self.was_appended_to = True
         return True
 
     def take_all(self) -> list[Line]:
         """Empty it. The caller writes these lines to the table, in the same transaction."""
         if not self._used:
             return []
-        self._cursor.execute(_CLEAR)
+        self._db.execute(_CLEAR)
         lines, self.lines, self._used = self.lines, {}, 0
         return list(lines.values())

@@ -36,7 +36,7 @@ class Scan(Struct, frozen=True, omit_defaults=True):
 
 
 class DamagedRow(Unavailable):
-    """It fails the commands that read that row, and no others."""
+    """It fails the commands that read that row, and no others. All of them read SQLite's tail."""
 
     def __init__(self, address: str) -> None:
         super().__init__(f"The store {address} has a damaged row.", "Restore it from a backup.")

@@ -34,6 +34,7 @@ class Writes(msgspec.Struct):
     whole: list[Line] = []
     bodies: list[Line] = []  # their index entries are as they were
     deleted: list[StoredName] = []
+    erases: bool = False  # some text in one of those rows
     changes_due: bool = False  # when one of `whole` lapses
 
 
@@ -141,5 +142,6 @@ class _TenantsWork:
             else:
                 writes.whole.append(line_of(tenant, row, index))
                 writes.changes_due |= index[2] != was[2]
+        writes.erases |= rows.has_erased
         if rows.deleted:
             writes.deleted.extend((tenant, kind_of(kind), key) for kind, key in rows.deleted - rows.changed.keys())
