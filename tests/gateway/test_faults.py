@@ -165,7 +165,8 @@ def test_a_store_that_is_down_means_no_dispatch(gated, provider, dialect, monkey
         raise Unavailable("The store is down.")
 
     gate = gated(provider)
-    monkeypatch.setattr(gate.ledger, "submit", down)
+    for way in ("apply", "apply_if_quick"):
+        monkeypatch.setattr(gate.ledger.store, way, down)
     answer = gate.call(dialect)
     assert (answer.status_code, answer.json()["error"]["code"]) == (503, "authority_unavailable")
     assert not provider.requests

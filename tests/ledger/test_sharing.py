@@ -5,7 +5,7 @@ import random
 import pytest
 
 from skillpurse.ledger.machine import Rows
-from skillpurse.ledger.rows import COST, LabelAccount, label_scope
+from skillpurse.ledger.rows import COST, Account, tenant_scope
 from skillpurse.ledger.rules.admission import Admit
 from skillpurse.ledger.rules.runs import OpenRun
 from skillpurse.ledger.rules.tasks import CreateTask
@@ -32,13 +32,13 @@ def test_a_history_is_the_same_if_nothing_is_shared(seed, monkeypatch):
     assert shared == played_in_large_batches(history, seed)
 
 
-def test_two_tasks_that_first_use_a_label_in_one_batch_hold_on_one_account():
+def test_two_tasks_that_make_a_tenants_first_calls_in_one_batch_hold_on_one_account():
     store = MemoryStore(TENANT)
     for task in ("a", "b"):
-        creation = CreateTask(task=task, id=task, by="test", ceilings={"cost": 100}, labels={"customer": "new"})
+        creation = CreateTask(task=task, id=task, by="test", ceilings={"cost": 100})
         store.apply([creation, OpenRun(task=task, run="r", runtime="test", host="here")], 1000)
     calls = [("a", 0), ("b", 2), ("a", 3)]
     store.apply(
         [Admit(task=task, run="r", id=f"n{cost}", kind="tool", name="n", cost=cost) for task, cost in calls], 1000
     )
-    assert store.get(LabelAccount, label_scope(TENANT, "customer=new")).budgets[COST].held == 5
+    assert store.get(Account, tenant_scope(TENANT)).budgets[COST].held == 5

@@ -1,6 +1,7 @@
 """The ledger's rules on rows in memory, with a clock that a test moves."""
 
 from skillpurse.ledger.clock import ClockReading
+from skillpurse.ledger.machine import Command
 from skillpurse.ledger.rows import COST, Account, kind_of
 from skillpurse.ledger.rules.cycles.admission import Reserve
 from skillpurse.ledger.rules.cycles.reach import Reach
@@ -32,7 +33,7 @@ class Books:
         return next(account for account in self.every(Account) if account.key == scope).budget(COST)
 
 
-class _Nothing:
+class _Nothing(Command, frozen=True):
     """Any command lapses what is due."""
 
     def apply(self, rows, now):
