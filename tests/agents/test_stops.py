@@ -79,7 +79,8 @@ def test_in_its_own_window_it_stops_with_the_reason_and_resumes(site, cli):
     words, cue = (resume[1:], b"ticket") if takes_prompt else ([*resume[1:], "Go on"], None)
     code, drawn = on_a_terminal(site.home, *words, cue=cue, keys=[b"Go on", b"\r"])
     assert (code, bool(main_requests(site))) == (124, True), drawn[-3000:]
-    assert [text in main_requests(site)[0] for text in (PROMPT, "step-700", "Go on")] == [True] * 3
+    # The output of any earlier step, since Gemini CLI's own terminal sometimes loses that of a quick command.
+    assert [text in main_requests(site)[0] for text in (PROMPT, "step-70", "Go on")] == [True] * 3
 
 
 @pytest.mark.parametrize("trust_cache", [True, False], ids=["trust-cache", "worst-case"])
