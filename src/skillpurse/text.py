@@ -19,6 +19,7 @@ _UNSAFE = (
     0xFEFF,
     *range(0xE0000, 0xE0080),
 )
+_ASCII_LOWER = {capital: capital + 32 for capital in range(ord("A"), ord("Z") + 1)}
 _ESCAPES = {code: ascii(chr(code))[1:-1] for code in _UNSAFE}
 _ESCAPES_BUT_LAYOUT = {code: escape for code, escape in _ESCAPES.items() if chr(code) not in "\n\t"}
 _SLICE = 128  # characters that are quick to normalise, whatever they are
@@ -60,6 +61,11 @@ def printable(text: str, *, lines: bool = False) -> str:
     if text.isprintable():
         return text
     return text.translate(_ESCAPES_BUT_LAYOUT if lines else _ESCAPES).encode("utf-8", "backslashreplace").decode()
+
+
+def ascii_lower(text: str) -> str:
+    """Other letters keep their case."""
+    return text.translate(_ASCII_LOWER)
 
 
 def shorten(text: str, width: int) -> str:

@@ -154,7 +154,7 @@ class Gate:
         if cut and self.run.in_a_result:
             self._cuts[hold.id] = self._cut_error(hold)
         try:
-            if tool_calls and (own_calls := self.tool_calls.agents_own(tool_calls)):
+            if own_calls := self.tool_calls.agents_own(tool_calls):
                 await self._settle_and_admit(settlement, own_calls)
             else:
                 await self.run.settle(settlement, self.run.port)

@@ -140,14 +140,10 @@ class LiveRun:
 
     def request_fields(self) -> dict[str, Any]:
         """What each request of this run says of itself."""
-        return {
-            "task": self.task,
-            "run": self.id,
-            "above": self.lease.above,
-            "elapsed_ms": self.lease.elapsed_ms(),
-            "key_id": self.key_id,
-            "traceparent": traces.traceparent(),
-        }
+        return self._own_fields() | {"key_id": self.key_id, "traceparent": traces.traceparent()}
+
+    def _own_fields(self) -> dict[str, Any]:
+        return {"task": self.task, "run": self.id, "above": self.lease.above, "elapsed_ms": self.lease.elapsed_ms()}
 
     @property
     def approval(self) -> str | None:
@@ -176,7 +172,7 @@ class LiveRun:
     async def _send_in_run(self, command: Command[Any], port: LedgerPort) -> Any:
         """The ledger forgets an idle implicit run that has admitted nothing, or is pruned, so it is opened again."""
         resumed_ms = self.lease.elapsed_ms() if self._has_admitted else None
-        answer = await (self._send_after_settlements(command, port) if self._unsent else port.send(command))
+        answer = await self._send_after_settlements(command, port)
         if self.implicit and self._opening and answer == _UNKNOWN_RUN:
             await port.send(replace(self._opening, resumed_ms=resumed_ms))
             answer = await port.send(command)
@@ -301,10 +297,7 @@ class LiveRun:
     # Settling
 
     def settlement(self, operation: str, report: Report, **fields: Any) -> Settle:
-        above, elapsed_ms = self.lease.above, self.lease.elapsed_ms()
-        return Settle(
-            task=self.task, run=self.id, above=above, elapsed_ms=elapsed_ms, id=operation, report=report, **fields
-        )
+        return Settle(**self._own_fields(), id=operation, report=report, **fields)
 
     async def settle(self, settlement: Settle, port: LedgerPort) -> None:
         """The work is done, so no failure of the ledger is raised: what can't be sent now is spooled."""

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import string
 import unicodedata
 from collections.abc import Callable
 from functools import lru_cache
@@ -11,12 +10,10 @@ from typing import Any
 
 from skillpurse.ledger.rules.attempts import Spelling
 from skillpurse.policy import ToolSettings
-from skillpurse.text import normalize, printable
+from skillpurse.text import ascii_lower, normalize, printable
 
 MAX_SHORT_TEXT = 256
 MAX_ALLOWED_TARGET = 2048
-
-_ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
 # The names whose letter case means nothing: a mail address, alone or in a list, and a UUID.
 _MAIL_ADDRESS = re.compile(
@@ -40,8 +37,6 @@ _sorted_and_compact = json.JSONEncoder(sort_keys=True, separators=(",", ":")).en
 
 def canonical(value: Any) -> str:
     """The same text for JSON values that are equal, on every machine."""
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):  # as in the key of each `perform`
-        return f"[{','.join(map(_sorted_and_compact, value))}]"
     return _sorted_and_compact(_plain_numbers(value))
 
 
@@ -122,14 +117,14 @@ def why_denied(tool: ToolSettings | None, arguments: object) -> str | None:
     value = arguments.get(tool.target) if isinstance(arguments, dict) else None
     if isinstance(value, str | int) and not isinstance(value, bool):
         # Only ASCII changes case here: a wider folding would let one domain pass for another.
-        text = str(value).strip(" \t").translate(_ASCII_LOWER)
+        text = ascii_lower(str(value).strip(" \t"))
         if len(text) <= MAX_ALLOWED_TARGET and any(_matches(pattern, text) for pattern in tool.allow):
             return None
     return f"its {tool.target!r} must be one target that matches {' or '.join(tool.allow)}"
 
 
 def _matches(pattern: str, text: str) -> bool:
-    pattern = pattern.strip().translate(_ASCII_LOWER)
+    pattern = ascii_lower(pattern.strip())
     if text == pattern:
         return "*" not in pattern
     for mark in ("@", "://"):

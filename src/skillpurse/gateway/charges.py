@@ -16,7 +16,6 @@ FindPrices = Callable[[str], Awaitable[ModelPrices | None]]
 
 _LARGEST_STATED_DOLLARS = 10**6
 _XAI_TICKS = 10**10  # in a dollar
-_STATING_COST = frozenset({"cost", "cost_in_usd_ticks", "cost_details"})
 
 
 class CallCharge:
@@ -33,8 +32,7 @@ class CallCharge:
 
     async def for_usage(self, usage: Usage, hold: Hold) -> Spend:
         prices = await self._prices_as_answered()
-        fees = self._fees()
-        spend = self._price(usage | prices.as_billed(fees) if fees else dict(usage), prices)
+        spend = self._price(usage | prices.as_billed(self._fees()), prices)
         cost = spend.cost
         for model, used in self._dialect.other_models(self._reply.counts):
             other = await self._find(model)
@@ -112,8 +110,6 @@ def _stated_cost(counts: Json) -> int:
 
     With the user's own key behind OpenRouter, that provider's bill comes on top.
     """
-    if _STATING_COST.isdisjoint(counts):
-        return 0
     cost = counts.get("cost")
     own = _amount(mapping(cost).get("total_cost", cost)) or _amount(counts.get("cost_in_usd_ticks"), _XAI_TICKS)
     upstream = _amount(mapping(counts.get("cost_details")).get("upstream_inference_cost"))

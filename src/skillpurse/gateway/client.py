@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from skillpurse.web.bodies import FLOW, SMALL_BYTES, BodyReader
 from skillpurse.web.errors import invalid
-from skillpurse.web.headers import bearer_in
+from skillpurse.web.headers import bearer
 
 # Google's front end takes any field of the body from the query too, so only these go on.
 _PASSED_QUERY = {"alt", "beta", "api-version", "pageSize", "pageToken", "limit", "after_id", "before_id"}
@@ -24,21 +24,12 @@ JSON_TYPE = (b"content-type", b"application/json")
 
 def tokens_of(scope: Scope) -> list[str]:
     """Each API has its own place for a key, and some clients fill a second one with something else."""
-    found: dict[bytes, str] = {}
-    for name, value in scope["headers"]:
-        if name in _TOKEN_HEADERS and name not in found:
-            found[name] = value.decode("latin-1")
-    candidates = [found[name] for name in KEY_HEADERS if name in found]
-    if authorization := found.get(b"authorization"):
-        signed = _ACCESS_KEY.match(authorization)
-        candidates.insert(0, signed[1] if signed else bearer_in(authorization) or "")
+    found = {name: value.decode("latin-1") for name, value in reversed(scope["headers"]) if name in _TOKEN_HEADERS}
+    signed = _ACCESS_KEY.match(found.get(b"authorization", ""))
+    tokens = [signed[1] if signed else bearer(scope), *map(found.get, KEY_HEADERS)]
     if scope["query_string"]:
-        candidates.append(dict(parse_qsl(scope["query_string"].decode("latin-1"))).get("key", ""))
-    tokens = []
-    for token in candidates:
-        if token and token.isascii() and len(token) <= 512 and token not in tokens:
-            tokens.append(token)
-    return tokens
+        tokens.append(dict(parse_qsl(scope["query_string"].decode("latin-1"))).get("key"))
+    return [token for token in dict.fromkeys(tokens) if token and token.isascii() and len(token) <= 512]
 
 
 class Transcript:

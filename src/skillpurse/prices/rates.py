@@ -85,7 +85,7 @@ class Tariff(Struct, frozen=True):
         for start, rates in self.tiers:
             if input_tokens > start or not start:
                 for unit in units:
-                    if (price := self.implied.get(unit) or rates.get(unit) or rate(rates, unit)) > highest:
+                    if (price := self.implied.get(unit) or rate(rates, unit)) > highest:
                         highest = price
         return highest
 

@@ -11,9 +11,5 @@ def header(scope: Scope, name: bytes) -> str | None:
 
 
 def bearer(scope: Scope) -> str | None:
-    return bearer_in(header(scope, b"authorization") or "")
-
-
-def bearer_in(authorization: str) -> str | None:
-    scheme, _, token = authorization.partition(" ")
+    scheme, _, token = (header(scope, b"authorization") or "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else None

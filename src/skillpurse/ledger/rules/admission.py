@@ -1,6 +1,7 @@
 """Admission: does a call fit its task, each ancestor, each limit on its labels, and its tenant's limit?"""
 
 import copy
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Annotated, ClassVar, Literal, TypeVar
 
@@ -416,14 +417,7 @@ def _count_stop(rows: Rows, tasks: Sequence[Account], unit: str, targets: Sequen
         if (left := task.budget(unit).remaining) is not None and left < len(targets):
             return Stop(unit, task.key, needed=len(targets), left=max(0, left))
         if task.per_target is not None:
-            for name, needed in _times_each(targets).items():
+            for name, needed in Counter(filter(None, targets)).items():
                 if (left := blockers.calls_left_at(rows, task, name)) is not None and left < needed:
                     return Stop("per_target", task.key, name, needed, max(0, left))
     return out_of_time(tasks)
-
-
-def _times_each(targets: Sequence[str | None]) -> dict[str, int]:
-    times: dict[str, int] = {}
-    for target in filter(None, targets):
-        times[target] = times.get(target, 0) + 1
-    return times

@@ -11,6 +11,7 @@ from skillpurse.ledger.lines import Line
 from skillpurse.ledger.machine import Query, Rows
 from skillpurse.ledger.stores.store import Scan
 from skillpurse.ledger.stores.transaction import Writes
+from skillpurse.text import ascii_lower
 
 # It steps through the primary key from one tenant to the next, where DISTINCT would read every row.
 TENANTS_WITH_KIND = """WITH RECURSIVE found(name) AS (
@@ -67,7 +68,7 @@ def _finds(scan: Scan, group: str | None, rank: int, key: str) -> bool:
     """Whether ``_scan_sql`` would find this row, if it were stored."""
     if scan.key not in (None, key) or scan.group not in (None, group) or not key.startswith(scan.prefix):
         return False
-    if not any(text in _ascii_lower(key.removeprefix(scan.prefix)) for text in _spellings(scan.contains)):
+    if not any(text in ascii_lower(key.removeprefix(scan.prefix)) for text in _spellings(scan.contains)):
         return False
     if scan.after is None:
         return True
@@ -77,11 +78,7 @@ def _finds(scan: Scan, group: str | None, rank: int, key: str) -> bool:
 
 def _spellings(text: str) -> list[str]:
     """The databases put only ASCII in lower case, so other letters are looked for as typed, and in lower case."""
-    return list({text.lower(), _ascii_lower(text)})
-
-
-def _ascii_lower(text: str) -> str:
-    return text.encode(errors="surrogatepass").lower().decode(errors="surrogatepass")
+    return list({text.lower(), ascii_lower(text)})
 
 
 def _scan_sql(tenant: str, scan: Scan, limit: int) -> tuple[str, list[object]]:

@@ -106,21 +106,21 @@ class SqliteStore:
     def _empty_log(self, db: sqlite3.Connection) -> bool:
         """The first commit after a whole checkpoint starts the log afresh, and this one writes a single page."""
         self._checkpoint(db)
-        self._file.begin(db, write=True)
+        self._file.begin_writing(db)
         db.execute(f"PRAGMA user_version = {VERSION}")
         db.execute("COMMIT")
         [(page_bytes,)] = db.execute("PRAGMA page_size")
         return bool(os.path.getsize(self._file.log_path) < 2 * page_bytes)
 
     def _checkpoint(self, db: sqlite3.Connection) -> None:
-        self._file.begin(db, write=True)
+        self._file.begin_writing(db)
         self._file.checkpoint_while_locked()
         db.rollback()
 
     def check_writable(self, patience_s: float) -> None:
         import tempfile  # slow to load, and only a server asks
 
-        self._run_on(self._writer, partial(self._file.begin, write=True), patience_s)
+        self._run_on(self._writer, self._file.begin_writing, patience_s)
         with self._file.reported(), tempfile.TemporaryFile(dir=os.path.dirname(self._file.log_path)) as probe:
             probe.write(bytes(COMMIT_BYTES))
 
@@ -141,7 +141,7 @@ class SqliteStore:
         with self.connection() as db:
 
             def lock_if_empty() -> bool:
-                self._file.begin(db, write=True)
+                self._file.begin_writing(db)
                 if db.execute("SELECT 1 FROM skillpurse_ledger LIMIT 1").fetchall():
                     db.rollback()
                 return db.in_transaction

@@ -100,8 +100,8 @@ class StoreFile:
         with contextlib.suppress(sqlite3.OperationalError), contextlib.closing(self.connect()[0]) as second:
             second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
-    def begin(self, db: sqlite3.Connection, *, write: bool) -> None:
-        db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+    def begin_writing(self, db: sqlite3.Connection) -> None:
+        db.execute("BEGIN IMMEDIATE")
         self.check_version(db)
 
     def check_version(self, db: sqlite3.Connection) -> None:
