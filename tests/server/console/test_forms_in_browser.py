@@ -68,6 +68,20 @@ CASES = {
 }
 
 
+def click_and_lose_the_answer(page, button):
+    """The form reaches the server. The browser gets a 204 in place of the answer, so it stays on the form."""
+
+    def intercept(route):
+        if route.request.method != "POST":  # the browser fetches the page's icon whenever it likes
+            route.continue_()
+            return
+        route.fetch(max_redirects=0)
+        route.fulfill(status=204)
+
+    with page.route("**/*", intercept), page.expect_response(lambda reply: reply.status == 204):
+        button.click(no_wait_after=True)
+
+
 @pytest.mark.parametrize("task", CASES)
 def test_a_form_outlasts_its_session_and_makes_its_change_once(served, ledger, page, task):
     case, key = CASES[task], served.make_key(CASES[task].role)
@@ -107,10 +121,7 @@ def test_a_form_outlasts_its_session_and_makes_its_change_once(served, ledger, p
     expect(reason).to_have_value(f"Why {task}")
     assert reasons_of_changes() == []
 
-    # The first click reaches the server, and its answer never comes: with a 204, the browser stays on the form.
-    page.route(lambda _: True, lambda route: route.fetch(max_redirects=0) and route.fulfill(status=204), times=1)
-    with page.expect_response(lambda reply: reply.status == 204):
-        button.click(no_wait_after=True)
+    click_and_lose_the_answer(page, button)
     assert reasons_of_changes() == [f"Why {task}"]
     button.click()
     expect(page.get_by_role("status")).to_contain_text(case.notice)
