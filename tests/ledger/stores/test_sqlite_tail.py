@@ -1,7 +1,9 @@
 import contextlib
+import itertools
 import os
 import random
 import sqlite3
+import sys
 from collections import Counter
 
 import pytest
@@ -169,3 +171,55 @@ def test_a_damaged_tail_admits_nothing(desk, damaged):
     with pytest.raises(Unavailable, match="damaged"):
         task.perform("second", sent.append, cost="0.01")
     assert len(sent) == 1
+
+
+def interrupted_at(step, work):
+    """Press Ctrl-C at that line of those that ``work`` runs in the tail's code. None if it runs fewer."""
+    steps, files = itertools.count(), (sqlite_tail.__file__, sqlite_recent.__file__)
+
+    def trace(frame, event, _):
+        if event == "line" and next(steps) == step:
+            raise KeyboardInterrupt
+        return trace if frame.f_code.co_filename in files else None
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    except KeyboardInterrupt as interrupt:
+        return interrupt
+    finally:
+        sys.settrace(before)
+    return None
+
+
+@pytest.mark.parametrize("during", ["a read", "a write"])
+def test_after_ctrl_c_at_any_line_a_process_sees_just_what_was_committed(desk, during):
+    desk.create(cost="100")
+    ours, theirs = Ledger.open(), Ledger(SqliteStore(desk.home.store), "default")
+    ours.apply(OpenRun(task="t", run="r", runtime="test", host="here"))
+    admitted = []
+
+    def admit(ledger):
+        name = f"call-{len(admitted):04}"
+        ledger.apply(Admit(task="t", run="r", id=name, kind="tool", name="n"))
+        admitted.append(name)
+
+    def read():
+        return [operation.id for operation in ours.every(Operation)]
+
+    def write():
+        admit(ours)
+        admit(ours)  # the second in a row goes to the tail
+
+    for step in itertools.count():
+        for _ in range(3):  # so that the tail has several slots to read
+            admit(theirs)
+        # An interactive prompt keeps the last traceback, and with it any cursor that was still being read.
+        kept = interrupted_at(step, write if during == "a write" else read)
+        for ledger in (ours, theirs, ours):
+            admit(ledger)
+        assert read() == admitted
+        if kept is None:
+            break
+    assert step > 10
