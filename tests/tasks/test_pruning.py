@@ -173,7 +173,7 @@ def test_cycles_keys_stay_used_and_every_tenant_is_pruned(desk, served):
 
 def test_calls_go_on_beside_pruning_erasing_and_checking(desk, any_store):
     desk.set(any_store.env)
-    desk.create("", cost="100")
+    desk.create("", cost="100000")  # the workers go on for as long as the upkeep takes
     sent, done = Counter(), threading.Event()
 
     def work():

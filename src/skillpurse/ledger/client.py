@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import msgspec
@@ -112,6 +113,16 @@ class Ledger:
             if len(page) < filters.get("limit", MAX_SCAN):
                 return
             filters["after"] = page[-1].index()[1], page[-1].key
+
+    def every_so_far(self, kind: type[R], **filters: Any) -> Iterator[R]:
+        """The same, up to the row that is last when it begins. A slow reader then never follows a fast writer."""
+
+        def position(row: R) -> tuple[int, str]:
+            return row.index()[1] if "group" in filters else 0, row.key
+
+        if last := self.page(kind, **filters | {"descending": True, "limit": 1}):
+            end = position(last[0])
+            yield from takewhile(lambda row: position(row) <= end, self.every(kind, **filters))
 
     def close(self) -> None:
         self.store.close()

@@ -30,6 +30,7 @@ from skillpurse.ledger.rows import (
     Refusal,
     Row,
     Run,
+    Tally,
     TargetCount,
     TaskName,
     effect_key,
@@ -129,18 +130,26 @@ def _erase_text(ledger: Ledger, tasks: Sequence[Account], by: str) -> None:
     for task in names:
         if isinstance(outcome := apply_and_rest(ledger, EraseTask(name=task, id=new_id(), by=by)), Refused):
             raise explain(outcome, ledger, task)
-        _erase_rows(ledger, _rows_with_text(ledger, task), asker=task)
+        _erase_journal(ledger, task)
+        _erase_rows(ledger, _other_rows_with_text(ledger, task), asker=task)
         remove_conversations(ledger, task)
     _erase_shared_rows(ledger, set(names), {task.agents_task for task in tasks if task.slice_depth})
     for ancestor in {name for task in tasks for name in task.ancestors}.difference(names):
-        runs = ledger.every(Run, group=ancestor, limit=AT_ONCE)
+        runs = ledger.every_so_far(Run, group=ancestor, limit=AT_ONCE)
         _erase_rows(ledger, (run for run in runs if run.result and run.result.get("children")), children_only=True)
 
 
-def _rows_with_text(ledger: Ledger, task: str) -> Iterator[Row]:
+def _erase_journal(ledger: Ledger, task: str) -> None:
     """Operations come first, so that a call which settles meanwhile leaves no text in the rows that it writes."""
-    for kind in (Operation, Run, Correction, Refusal, Note, TargetCount):
+    for kind in (Operation, Run, Correction, Note):
+        for some in in_batches(ledger.every_so_far(kind, group=task, limit=AT_ONCE)):
+            _erase_rows(ledger, some)
+
+
+def _other_rows_with_text(ledger: Ledger, task: str) -> Iterator[Row]:
+    for kind in (Refusal, Tally):
         yield from ledger.every(kind, prefix=f"{task}/", limit=AT_ONCE)
+    yield from ledger.every_so_far(TargetCount, prefix=f"{task}/")
     days = ledger.every(DailySpend, prefix=f"{task}/", limit=AT_ONCE)
     yield from (day for day in days if any(line.caller_named for line in day.lines))
     for once_only in (Effect, Confirmation):
@@ -154,15 +163,17 @@ def _erase_shared_rows(ledger: Ledger, tasks: set[str], above_slices: set[str]) 
         for row in ledger.every(Confirmation, prefix=prefix, limit=AT_ONCE):
             for asker in tasks.intersection(task for question in row.questions for task in question.tasks):
                 _erase_rows(ledger, [row], asker=asker)
-    folded = {task.lower() for task in tasks}
-    _erase_rows(ledger, (one for one in ledger.every(Reservation, limit=100) if task_in_scope(one.scope) in folded))
+    folded, reservations = {task.lower() for task in tasks}, ledger.every_so_far(Reservation, limit=100)
+    _erase_rows(ledger, (one for one in reservations if task_in_scope(one.scope) in folded))
     _erase_rows(ledger, (note for note in ledger.every(Note, group="") if _task_in_note(note) in folded))
     due = ledger.every(OutboxItem)
     _erase_rows(ledger, (item for item in due if item.event.task in tasks or item.event.charged_task in tasks))
 
 
 def _erase_rows(ledger: Ledger, found: Iterable[Row], **how: Any) -> None:
-    for some in in_batches(RowToErase(cast(Any, kind_of(type(row))), row.key) for row in found):
+    """Their keys are all read first. Erasing rests between its batches, and an open task may add rows faster."""
+    listed = [RowToErase(cast(Any, kind_of(type(row))), row.key) for row in found]
+    for some in in_batches(listed):
         apply_and_rest(ledger, EraseRows(found=some, **how))
 
 
@@ -232,8 +243,8 @@ class _Renamer:
                 yield from ledger.every(kind, prefix=f"{task}/", limit=AT_ONCE)
         yield from (one for one in ledger.every(Account, prefix=task_scope(ledger.tenant, "")) if one.task is None)
         yield from ledger.every(Note, group="")
-        yield from ledger.every(Reservation, limit=100)
-        yield from ledger.every(Replay)
+        yield from ledger.every_so_far(Reservation, limit=100)
+        yield from ledger.every_so_far(Replay)
 
     def _mentions(self, row: Row, tasks: Mapping[str, str]) -> tuple[RowToRename, set[str], list[Key]] | None:
         texts = set(_texts_in(msgspec.to_builtins(row)))

@@ -39,11 +39,11 @@ from skillpurse.ledger.rules.runs import bare_result
 
 ErasableKind = Literal[
     "operation", "run", "correction", "refusal", "note", "effect", "confirmation", "target", "reservation", "outbox",
-    "daily_spend",
+    "daily_spend", "tally",
 ]  # fmt: skip
 Erasable = (
     Operation | Run | Correction | Refusal | Note | Effect | Confirmation | TargetCount | Reservation | OutboxItem
-    | DailySpend
+    | DailySpend | Tally
 )  # fmt: skip
 
 _KINDS: dict[str, type[Row]] = {kind_of(kind): kind for kind in Erasable.__args__}
@@ -81,17 +81,8 @@ class EraseTask(Change, frozen=True, kw_only=True):
         confirming.withdraw(rows, task)
         task.stops = tuple(stop for stop in task.stops if stop.target is None)
         task.held = task.held and replace(task.held, detail="")
-        if tally := rows.get(Tally, f"{self.name}/"):
-            _merge_tools(tally)
-            rows.put(tally)
         self.enter(rows, task, now, "erase", {})
         return Done()
-
-
-def _merge_tools(tally: Tally) -> None:
-    """Among their names are those of replayed ``perform``s, and whatever an agent asked for and was denied."""
-    if tools := [tally.names.pop(name) for name in list(tally.names) if name.startswith("tool:")]:
-        tally.names[f"tool:{ERASED}"] = [sum(column) for column in zip(*tools, strict=True)]
 
 
 class EraseRows(Command[Done], frozen=True, kw_only=True):
@@ -147,6 +138,8 @@ def _blank(row: Row) -> Row:
             row.name, row.target, row.stop = row.name if row.kind == "model" else ERASED, None, _bare_stop(row.stop)
         case DailySpend():
             row.lines = [replace(line, name=ERASED) if line.caller_named else line for line in row.lines]
+        case Tally():
+            _merge_tools(row)
         case Correction():
             row.reason = None
         case Note():
@@ -157,6 +150,12 @@ def _blank(row: Row) -> Row:
             row.metadata, row.idempotency_key = None, ERASED
             row.ending = row.ending and replace(row.ending, idempotency_key=ERASED, metadata=None, reason=None)
     return row
+
+
+def _merge_tools(tally: Tally) -> None:
+    """Among their names are those of replayed ``perform``s, and whatever an agent asked for and was denied."""
+    if tools := [tally.names.pop(name) for name in list(tally.names) if name.startswith("tool:")]:
+        tally.names[f"tool:{ERASED}"] = [sum(column) for column in zip(*tools, strict=True)]
 
 
 def _name_kept(operation: Operation) -> str:
