@@ -1,10 +1,15 @@
 """For tests of pruning, erasing and checking."""
 
 import json
+import subprocess
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
+
+MARK = "zqmarker"
+TEXT = f"{MARK}text"  # in what any erasure removes
 
 
 def never(_):
@@ -29,3 +34,22 @@ def prune_all(desk):
 
 def stored_kinds(desk):
     return Counter(json.loads(line)[1] for line in desk("store", "export").out.splitlines()[1:-1])
+
+
+def direct(store):
+    return getattr(store, "direct", store.address)
+
+
+def where_found(desk, store, marker):
+    """The export's lines, and the files of a SQLite store and of the state folder."""
+    desk.set({"SKILLPURSE_STORE": direct(store)})
+    lines = [line for line in desk("store", "export").out.splitlines() if marker in line.lower()]
+    desk.set(store.env)
+    folders = [desk.home.folder / "state", *([] if store.kind == "postgres" else [Path(direct(store)).parent])]
+    files = [path for folder in folders for path in folder.rglob("*")]
+    return lines + [path for path in files if marker in path.name or marker in _read_elsewhere(path)]
+
+
+def _read_elsewhere(path):
+    """To close a SQLite file here would drop this process's locks on it."""
+    return subprocess.check_output(["cat", path]).decode("latin-1") if path.is_file() else ""

@@ -3,10 +3,8 @@
 import contextlib
 import json
 import socket
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -20,17 +18,11 @@ from tests.support import cycles
 from tests.support.console import Worker
 from tests.support.desk import RECONCILE, mail, wire_agent
 from tests.support.stores import serve
-from tests.support.upkeep import lose_reply, never, prune_all
+from tests.support.upkeep import MARK, TEXT, direct, lose_reply, never, prune_all, where_found
 
-MARK = "zqmarker"
-TEXT = f"{MARK}text"  # in what any erasure removes
 NAME = f"{MARK}name"  # in the label's value, and in IDs and keys' names
 LABEL = f"customer={NAME} & Co"
 ROOT, CHILD = f"{NAME}-1", f"{NAME}-1.kid"
-
-
-def direct(store):
-    return getattr(store, "direct", store.address)
 
 
 @pytest.fixture
@@ -104,21 +96,6 @@ def plant(desk, store, receiver):
         (folder := conversations_folder(ledger, CHILD)).mkdir(parents=True)
     (folder / "session.jsonl").write_text(TEXT)
     desk("store", "check")
-
-
-def where_found(desk, store, marker):
-    """The export's lines, and the files of a SQLite store and of the state folder."""
-    desk.set({"SKILLPURSE_STORE": direct(store)})
-    lines = [line for line in desk("store", "export").out.splitlines() if marker in line.lower()]
-    desk.set(store.env)
-    folders = [desk.home.folder / "state", *([] if store.kind == "postgres" else [Path(direct(store)).parent])]
-    files = [path for folder in folders for path in folder.rglob("*")]
-    return lines + [path for path in files if marker in path.name or marker in _read_elsewhere(path)]
-
-
-def _read_elsewhere(path):
-    """To close a SQLite file here would drop this process's locks on it."""
-    return subprocess.check_output(["cat", path]).decode("latin-1") if path.is_file() else ""
 
 
 def totals(desk):
@@ -314,45 +291,3 @@ def test_by_label_a_keys_globs_lose_the_ids_and_other_tasks_keep_their_keys(desk
     assert kept == {"both": ["t-17"], "all": ["t-*"], "wide": ["t-1*"]}
     assert [name for name, key in active.items() if key["id"] in said.err] == ["wide"]
     assert "Revoked 2 key(s)" in said.out and where_found(desk, any_store, MARK) == []
-
-
-@pytest.mark.parametrize("once", ["task", "tenant"])
-def test_an_erasure_ends_though_its_task_makes_calls_faster_than_it_erases_them(desk, any_store, monkeypatch, once):
-    desk.set(any_store.env)
-    desk.create("", cost="100")
-    task, apply, later = Task("t"), erasing.apply_and_rest, []
-    for number in range(3):
-        task.perform(f"{TEXT} {number}", lambda _: TEXT, cost="0.01", target=f"{TEXT}-{number}", once=once)
-
-    def make_calls_in_each_rest(ledger, command):
-        assert len(later) < 2000, "The erasure is chasing the new calls."
-        outcome = apply(ledger, command)
-        for _ in range(6):
-            name = f"zz-{len(later):04}"  # each sorts after all that went before
-            task.perform(name, later.append, cost="0.01", target=name, once=once)
-        return outcome
-
-    monkeypatch.setattr(erasing, "apply_and_rest", make_calls_in_each_rest)
-    monkeypatch.setattr(erasing, "AT_ONCE", 4)
-    monkeypatch.setattr("skillpurse.tasks.pruning.AT_ONCE", 4)
-    monkeypatch.setattr("skillpurse.tasks.pruning.REST", 0)
-    desk("task", "erase", "t")
-    assert where_found(desk, any_store, TEXT) == []
-    assert desk.json("report")["total"]["cost"] == f"{(3 + len(later)) / 100:.2f}"
-    desk("store", "check")
-
-
-def test_a_call_that_settles_just_before_it_is_erased_leaves_no_name_in_the_totals(desk, any_store, monkeypatch):
-    desk.set(any_store.env)
-    desk.create("", cost="1")
-    worker, apply = Worker(any_store.ledger(), "t"), erasing.apply_and_rest
-    call = worker.call(TEXT, "0.01", kind="tool", report=None, caller_named=True)
-
-    def settle_first(ledger, command):
-        if any(row.kind == "operation" for row in getattr(command, "found", ())):
-            worker.settle(call, "0.01")
-        return apply(ledger, command)
-
-    monkeypatch.setattr(erasing, "apply_and_rest", settle_first)
-    desk("task", "erase", "t")
-    assert where_found(desk, any_store, TEXT) == [] and desk.json("report")["total"]["cost"] == "0.01"

@@ -423,6 +423,7 @@ class Run(Logged, tag="run", kw_only=True):
     last_seq: int = 0
     ended_ms: int | None = None
     result: dict[str, Any] | None = None
+    children_erased: bool = False  # so a result that comes later must say nothing of them
 
     def index(self) -> Index:
         return self.task, self.seq, self.lease_until_ms if self.state == "running" else None

@@ -4,6 +4,7 @@ An erasure that is interrupted goes on from where it was when it is repeated.
 """
 
 import secrets
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -136,7 +137,13 @@ def _erase_text(ledger: Ledger, tasks: Sequence[Account], by: str) -> None:
     _erase_shared_rows(ledger, set(names), {task.agents_task for task in tasks if task.slice_depth})
     for ancestor in {name for task in tasks for name in task.ancestors}.difference(names):
         runs = ledger.every_so_far(Run, group=ancestor, limit=AT_ONCE)
-        _erase_rows(ledger, (run for run in runs if run.result and run.result.get("children")), children_only=True)
+        _erase_rows(ledger, (run for run in runs if _may_tell_of_children(run)), children_only=True)
+
+
+def _may_tell_of_children(run: Run) -> bool:
+    if run.result is None:
+        return not run.implicit  # its result is still to come
+    return bool(run.result.get("children")) or run.result.get("status") == "unavailable"  # and could not list them
 
 
 def _erase_journal(ledger: Ledger, task: str) -> None:
@@ -160,9 +167,12 @@ def _erase_shared_rows(ledger: Ledger, tasks: set[str], above_slices: set[str]) 
     """Those whose keys don't name their task."""
     for prefix in (effect_key("", "", "tenant"), *(effect_key(task, "") for task in above_slices)):
         _erase_rows(ledger, (one for one in ledger.every(Effect, prefix=prefix, limit=AT_ONCE) if one.task in tasks))
+        asked_by: dict[str, list[Confirmation]] = defaultdict(list)
         for row in ledger.every(Confirmation, prefix=prefix, limit=AT_ONCE):
             for asker in tasks.intersection(task for question in row.questions for task in question.tasks):
-                _erase_rows(ledger, [row], asker=asker)
+                asked_by[asker].append(row)
+        for asker, asked in asked_by.items():
+            _erase_rows(ledger, asked, asker=asker)
     folded, reservations = {task.lower() for task in tasks}, ledger.every_so_far(Reservation, limit=100)
     _erase_rows(ledger, (one for one in reservations if task_in_scope(one.scope) in folded))
     _erase_rows(ledger, (note for note in ledger.every(Note, group="") if _task_in_note(note) in folded))
@@ -172,9 +182,13 @@ def _erase_shared_rows(ledger: Ledger, tasks: set[str], above_slices: set[str]) 
 
 def _erase_rows(ledger: Ledger, found: Iterable[Row], **how: Any) -> None:
     """Their keys are all read first. Erasing rests between its batches, and an open task may add rows faster."""
-    listed = [RowToErase(cast(Any, kind_of(type(row))), row.key) for row in found]
-    for some in in_batches(listed):
+    for some in in_batches([_named(row) for row in found]):
         apply_and_rest(ledger, EraseRows(found=some, **how))
+
+
+def _named(row: Row) -> RowToErase:
+    task = sys.intern(row.task) if isinstance(row, Effect) else None  # a long list then has one copy of it
+    return RowToErase(cast(Any, kind_of(type(row))), row.key, task)
 
 
 def _stop_work(ledger: Ledger, tasks: Sequence[Account], wait_s: float) -> None:

@@ -35,7 +35,7 @@ from skillpurse.ledger.rules.journal import Change
 from skillpurse.ledger.rules.lineage import task_account, with_ancestors
 from skillpurse.ledger.rules.operations import count_at_target
 from skillpurse.ledger.rules.pruning import MAX_ROWS
-from skillpurse.ledger.rules.runs import bare_result
+from skillpurse.ledger.rules.runs import bare_result, held_by_host, without_children
 
 ErasableKind = Literal[
     "operation", "run", "correction", "refusal", "note", "effect", "confirmation", "target", "reservation", "outbox",
@@ -60,12 +60,12 @@ _KEPT_IN_NOTES = (
     "scope",
     "label",
 )
-_ABOUT_CHILDREN = ("children", "unresolved", "unconfirmed", "refusals", "reason")  # in a result
 
 
 class RowToErase(Struct, frozen=True, array_like=True):
     kind: ErasableKind
     key: str
+    task: str | None = None  # whose side effect it was when it was found
 
 
 class EraseTask(Change, frozen=True, kw_only=True):
@@ -104,9 +104,13 @@ class EraseRows(Command[Done], frozen=True, kw_only=True):
                     _hide_target(rows, row)
                 case Confirmation():
                     _erase_questions(rows, row, self.asker)
-                case Run(result=dict(result)) if self.children_only:
-                    row.result = {name: value for name, value in result.items() if name not in _ABOUT_CHILDREN}
+                case Effect() if row.task != one.task:
+                    pass  # another task has tried it since, and the text is now that one's
+                case Run() if self.children_only:
+                    row.result, row.children_erased = row.result and without_children(row.result), True
                     rows.put(row)
+                case Run():
+                    _erase_run(rows, row)
                 case Note(what="fund" | "fund_limit", erased=False):
                     rows.delete(row)  # a person may have chosen its ID
                     key = f"{row.task}/{owner_key(row.key)}"
@@ -132,8 +136,6 @@ def _blank(row: Row) -> Row:
         case Effect():
             row.target = row.spelling = row.replayed_as = row.receipt = None
             row.erased = True
-        case Run():
-            row.stop, row.result, row.erased = _bare_stop(row.stop), row.result and bare_result(row.result), True
         case Refusal():
             row.name, row.target, row.stop = row.name if row.kind == "model" else ERASED, None, _bare_stop(row.stop)
         case DailySpend():
@@ -148,8 +150,19 @@ def _blank(row: Row) -> Row:
         case Reservation():
             row.subject, row.action = replace(row.subject, dimensions=None), replace(row.action, tags=None)
             row.metadata, row.idempotency_key = None, ERASED
-            row.ending = row.ending and replace(row.ending, idempotency_key=ERASED, metadata=None, reason=None)
+            if row.ending and not row.erased:
+                row.ending = row.ending.without_text()
+            row.erased = True
     return row
+
+
+def _erase_run(rows: Rows, run: Run) -> None:
+    task = task_account(rows, run.task) if held_by_host(run.result or {}, run.approval) else None
+    if task and task.held:  # its result may have come since ``EraseTask``
+        task.held = replace(task.held, detail="")
+        rows.put(task)
+    run.stop, run.result, run.erased = _bare_stop(run.stop), run.result and bare_result(run.result), True
+    rows.put(run)
 
 
 def _merge_tools(tally: Tally) -> None:

@@ -171,7 +171,9 @@ class RecordResult(InRun, frozen=True, kw_only=True):
             return Refused(Reason.UNKNOWN_RUN)
         task, run = owner
         if run.result is None:
-            run.result = bare_result(self.result) if run.erased else self.result
+            run.result = without_children(self.result) if run.children_erased else self.result
+            if run.erased:
+                run.result = bare_result(run.result)
             status = str(self.result.get("status"))
             if status == "incomplete" and not (run.stop or task.stops or task.last_status == status):
                 # Only the host saw it, as when a reply was cut to fit.
@@ -194,6 +196,12 @@ class RecordResult(InRun, frozen=True, kw_only=True):
 def bare_result(result: dict[str, Any]) -> dict[str, Any]:
     """What is left of a result once it is erased."""
     return {name: result[name] for name in ("status", "complete", "held_by") if name in result}
+
+
+def without_children(result: dict[str, Any]) -> dict[str, Any]:
+    """What is left of a result once a descendant is erased. Any of these may tell of a sub-agent's calls."""
+    mixed = ("children", "unresolved", "unconfirmed", "refusals", "denied", "stopped_by", "reason")
+    return {name: value for name, value in result.items() if name not in mixed}
 
 
 def held_by_host(result: dict[str, Any], approval: str | None) -> HeldBy | None:

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from skillpurse.ledger.machine import Command, Rows
-from skillpurse.ledger.rows import Account, Budgeted, Row, tenant_scope
+from skillpurse.ledger.rows import Account, Budgeted, Row, owner_key, tenant_scope
 from skillpurse.ledger.rules import money
 from skillpurse.ledger.rules.cycles import holds, spending
 from skillpurse.ledger.rules.cycles.names import request_key, reservation_id
@@ -69,7 +69,8 @@ class Step(OnReservation, frozen=True, kw_only=True):
     def settled(self, rows: Rows, reservation: Reservation, status: Status, now: int) -> Ended | Denial | None:
         """The answer, if this request can no longer end the reservation."""
         ending = reservation.ending
-        if ending and reservation.status == status and ending.idempotency_key == self.idempotency_key:
+        as_stored = owner_key(self.idempotency_key) if reservation.erased else self.idempotency_key
+        if ending and reservation.status == status and ending.idempotency_key == as_stored:
             return _ended(reservation, ending) if ending.digest == self.digest else MISMATCH
         return _inactive(rows, reservation, now)
 
@@ -109,8 +110,8 @@ class Commit(Step, frozen=True, kw_only=True):
         charge = CyclesCharge(name, self.reach, reservation.action, unit, day, held, self.amount, charged, self.usage)
         spending.enter(rows, reservation.scope, accounts, charge, now)
         balances = _balances(reservation, accounts)
-        reservation.ending = ReservationEnd(self.idempotency_key, self.digest, now, balances, charged, self.metadata)
-        return _ended(reservation, reservation.ending)
+        ending = ReservationEnd(self.idempotency_key, self.digest, now, balances, charged, self.metadata)
+        return _end(reservation, ending)
 
 
 class Release(Step, frozen=True, kw_only=True):
@@ -123,8 +124,7 @@ class Release(Step, frozen=True, kw_only=True):
         accounts = holds.holders(rows, reservation, now)
         holds.let_go(rows, reservation, accounts, "RELEASED")
         balances = _balances(reservation, accounts)
-        reservation.ending = ReservationEnd(self.idempotency_key, self.digest, now, balances, reason=self.reason)
-        return _ended(reservation, reservation.ending)
+        return _end(reservation, ReservationEnd(self.idempotency_key, self.digest, now, balances, reason=self.reason))
 
 
 class Drain(Release, frozen=True, kw_only=True):
@@ -172,6 +172,11 @@ def _over(reservation: Reservation) -> Denial:
     if reservation.status == "EXPIRED":
         return EXPIRED
     return Denial("RESERVATION_FINALIZED", f"The reservation was already {reservation.status.lower()}.")
+
+
+def _end(reservation: Reservation, ending: ReservationEnd) -> Ended:
+    reservation.ending = ending.without_text() if reservation.erased else ending
+    return _ended(reservation, ending)
 
 
 def _ended(reservation: Reservation, ending: ReservationEnd) -> Ended:

@@ -3,9 +3,10 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from skillpurse.ledger.machine import Id
-from skillpurse.ledger.rows import Index, Row
+from skillpurse.ledger.rows import Index, Row, owner_key
 
 Unit = Literal["USD_MICROCENTS", "TOKENS", "CREDITS", "RISK_POINTS"]
 Overage = Literal["REJECT", "ALLOW_IF_AVAILABLE", "ALLOW_WITH_OVERDRAFT"]
@@ -54,6 +55,10 @@ class ReservationEnd(Struct, frozen=True, omit_defaults=True):
     metadata: Metadata | None = None
     reason: str | None = None
 
+    def without_text(self) -> "ReservationEnd":
+        """A digest stands for its idempotency key, so that a retry still gets the same answer."""
+        return replace(self, idempotency_key=owner_key(self.idempotency_key), metadata=None, reason=None)
+
 
 class Reservation(Row, tag="reservation", kw_only=True):
     """Its key follows from its idempotency key, so one row serves both the lookup and the replay."""
@@ -79,6 +84,7 @@ class Reservation(Row, tag="reservation", kw_only=True):
     status: Status = "ACTIVE"
     ending: ReservationEnd | None = None
     skew_ms: int = 0  # add it to this row's times to get steady time
+    erased: bool = False  # so an ending that comes later must add no text
 
     @property
     def expires_ms(self) -> int:
