@@ -10,7 +10,7 @@ import pytest
 
 from skillpurse import Task
 from skillpurse.errors import CeilingReached
-from skillpurse.ledger.client import new_id
+from skillpurse.ledger.client import Ledger, new_id
 from skillpurse.ledger.rules.admission import Admit
 from skillpurse.ledger.rules.settlement import Adjust, Reconcile
 from skillpurse.ledger.rules.tasks import Confirm
@@ -153,6 +153,39 @@ def test_a_sub_agents_target_leaves_its_parents_result(desk, any_store, domain, 
     assert TEXT in json.dumps(run.result) and where_found(desk, any_store, TEXT) == []
     assert desk.json("task", "log", "t")["runs"][0]["status"] == run.result.status
     desk("task", "log", "t")
+
+
+@pytest.mark.parametrize(("ceiling", "scope"), [("context", "tenant:default/workflow:t"), ("repeats", None)])
+def test_a_parents_result_keeps_a_stop_that_only_its_host_saw(desk, ceiling, scope):
+    desk.create("", cost="1")
+    desk.create(None, "--parent", "t", cost="1", task="t.kid")
+    stop = {"ceiling": ceiling, "target": "private", "scope": scope}
+    with contextlib.closing(Ledger.open()) as ledger:
+        Worker(ledger, "t").finish(status="incomplete", stopped_by=stop, children=[{"task": "t.kid"}])
+    desk("task", "erase", "t.kid")
+    [run] = desk.json("task", "log", "t")["runs"]
+    assert (run["status"], run["stopped_by"]) == ("incomplete", stop | {"target": None})
+    assert ceiling in desk("task", "log", "t").out
+
+
+def test_by_label_a_parents_result_loses_a_stop_that_names_its_child(desk):
+    desk.create("", cost="1")
+    desk.create(None, "--parent", "t", "--label", "customer=acme", cost="1", task=TEXT)
+    stop = {"ceiling": "cost", "target": None, "scope": f"tenant:default/workflow:{TEXT}"}
+    with contextlib.closing(Ledger.open()) as ledger:
+        Worker(ledger, "t").finish(status="incomplete", stopped_by=stop, children=[{"task": TEXT}])
+    desk("task", "erase", "--label", "customer=acme")
+    assert TEXT not in desk("store", "export").out
+
+
+@pytest.mark.parametrize("ending", [{"status": "unavailable"}, {"status": "held", "held_by": "denied"}])
+def test_a_run_that_could_not_list_its_children_loses_their_targets_too(desk, ending):
+    desk.create("", cost="1")
+    desk.create(None, "--parent", "t", cost="1", task="t.kid")
+    with contextlib.closing(Ledger.open()) as ledger:
+        Worker(ledger, "t").finish(**ending, children=[], denied=[{"target": TEXT}])
+    desk("task", "erase", "t.kid")
+    assert TEXT not in desk("store", "export").out
 
 
 def bearer(token):

@@ -143,7 +143,8 @@ def _erase_text(ledger: Ledger, tasks: Sequence[Account], by: str) -> None:
 def _may_tell_of_children(run: Run) -> bool:
     if run.result is None:
         return not run.implicit  # its result is still to come
-    return bool(run.result.get("children")) or run.result.get("status") == "unavailable"  # and could not list them
+    could_not_list_them = run.result.get("status") == "unavailable" or run.result.get("held_by") == "denied"
+    return could_not_list_them or bool(run.result.get("children"))
 
 
 def _erase_journal(ledger: Ledger, task: str) -> None:

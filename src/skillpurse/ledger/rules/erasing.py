@@ -28,6 +28,7 @@ from skillpurse.ledger.rows import (
     erased_target,
     kind_of,
     owner_key,
+    task_scope,
 )
 from skillpurse.ledger.rules import alerts, confirming
 from skillpurse.ledger.rules.cycles.rows import Reservation
@@ -107,7 +108,8 @@ class EraseRows(Command[Done], frozen=True, kw_only=True):
                 case Effect() if row.task != one.task:
                     pass  # another task has tried it since, and the text is now that one's
                 case Run() if self.children_only:
-                    row.result, row.children_erased = row.result and without_children(row.result), True
+                    row.result = row.result and without_children(row.result, task_scope(rows.tenant, row.task))
+                    row.children_erased = True
                     rows.put(row)
                 case Run():
                     _erase_run(rows, row)

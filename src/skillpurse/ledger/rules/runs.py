@@ -171,7 +171,7 @@ class RecordResult(InRun, frozen=True, kw_only=True):
             return Refused(Reason.UNKNOWN_RUN)
         task, run = owner
         if run.result is None:
-            run.result = without_children(self.result) if run.children_erased else self.result
+            run.result = without_children(self.result, task.key) if run.children_erased else self.result
             if run.erased:
                 run.result = bare_result(run.result)
             status = str(self.result.get("status"))
@@ -198,10 +198,14 @@ def bare_result(result: dict[str, Any]) -> dict[str, Any]:
     return {name: result[name] for name in ("status", "complete", "held_by") if name in result}
 
 
-def without_children(result: dict[str, Any]) -> dict[str, Any]:
+def without_children(result: dict[str, Any], own_scope: str) -> dict[str, Any]:
     """What is left of a result once a descendant is erased. Any of these may tell of a sub-agent's calls."""
     mixed = ("children", "unresolved", "unconfirmed", "refusals", "denied", "stopped_by", "reason")
-    return {name: value for name, value in result.items() if name not in mixed}
+    kept = {name: value for name, value in result.items() if name not in mixed}
+    stop = result.get("stopped_by")
+    if isinstance(stop, dict) and stop.get("scope") in (None, own_scope):
+        kept["stopped_by"] = stop | {"target": None}  # if only the host saw it, no other row says why the run ended
+    return kept
 
 
 def held_by_host(result: dict[str, Any], approval: str | None) -> HeldBy | None:
