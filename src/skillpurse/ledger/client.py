@@ -116,9 +116,10 @@ class Ledger:
 
     def every_so_far(self, kind: type[R], **filters: Any) -> Iterator[R]:
         """The same, up to the row that is last when it begins. A slow reader then never follows a fast writer."""
+        scan = Scan(kind_of(kind), **filters)
 
         def position(row: R) -> tuple[int, str]:
-            return row.index()[1] if "group" in filters else 0, row.key
+            return scan.position(row.index()[1], row.key)
 
         if last := self.page(kind, **filters | {"descending": True, "limit": 1}):
             end = position(last[0])

@@ -44,7 +44,7 @@ def scan_rows(tenant: str, scan: Scan, lapsed: Writes, select: Select, tail: Ite
     for _, _, key, group, rank, _, body, _ in newer.values():
         if key not in gone and _finds(scan, group, rank, key):
             rows.append((rank, key, body))
-    rows.sort(key=lambda row: _position(scan, row[0], row[1]), reverse=scan.descending)
+    rows.sort(key=lambda row: scan.position(row[0], row[1]), reverse=scan.descending)
     return [body for _, _, body in rows[: scan.limit]]
 
 
@@ -60,10 +60,6 @@ def _old_entries(tenant: str, scan: Scan, before_ms: int, select: Select, tail: 
     return [body for _, _, body in sorted(entries)[: scan.limit]]
 
 
-def _position(scan: Scan, rank: int, key: str) -> tuple[int, str]:
-    return (0, key) if scan.group is None else (rank, key)
-
-
 def _finds(scan: Scan, group: str | None, rank: int, key: str) -> bool:
     """Whether ``_scan_sql`` would find this row, if it were stored."""
     if scan.key not in (None, key) or scan.group not in (None, group) or not key.startswith(scan.prefix):
@@ -72,7 +68,7 @@ def _finds(scan: Scan, group: str | None, rank: int, key: str) -> bool:
         return False
     if scan.after is None:
         return True
-    here, last = _position(scan, rank, key), _position(scan, *scan.after)
+    here, last = scan.position(rank, key), scan.position(*scan.after)
     return here < last if scan.descending else here > last
 
 

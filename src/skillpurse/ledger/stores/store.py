@@ -34,6 +34,10 @@ class Scan(Struct, frozen=True, omit_defaults=True):
     before_ms: Annotated[int, Meta(ge=0, le=MAX_LIMIT)] | None = None
     limit: Annotated[int, Meta(ge=1, le=MAX_SCAN)] = MAX_SCAN
 
+    def position(self, rank: int, key: str) -> tuple[int, str]:
+        """Where a row comes in this scan's ascending order."""
+        return (0, key) if self.group is None else (rank, key)
+
 
 class DamagedRow(Unavailable):
     """It fails the commands that read that row, and no others. All of them read SQLite's tail."""
